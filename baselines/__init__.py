@@ -1,0 +1,1 @@
+"""Other implementations that take the same jobs as ours."""

@@ -1,0 +1,90 @@
+"""Feeds MMDetection's own pipeline the cleaned split, in the planned order, with the planned flips and canvas."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmdet.datasets import BaseDetDataset
+from mmdet.datasets.transforms import RandomFlip
+from mmdet.models import DetDataPreprocessor
+from mmdet.registry import DATA_SAMPLERS, DATASETS, MODELS, TRANSFORMS
+
+from repro.data.plan import Plan, View
+from repro.data.proposals import read_proposals
+from repro.data.split import Split
+from repro.recipe import Recipe
+
+
+@DATASETS.register_module()
+class StoredSplit(BaseDetDataset):
+    """Indexed by `View`."""
+
+    def __init__(self, ann_file: str, stored_proposals: str | None, proposal_count: int, pipeline: list[Any]) -> None:
+        self.split = Split.load(Path(ann_file))
+        self.stored_proposals, self.proposal_count = stored_proposals, proposal_count
+        super().__init__(ann_file=ann_file, pipeline=pipeline, lazy_init=True)
+
+    def full_init(self) -> None:
+        """The split's arrays need no further index."""
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, view: View) -> Any:
+        objects = zip(*(column.tolist() for column in self.split.objects(view.image)), strict=True)
+        record: dict[str, Any] = {
+            "img_id": view.image,
+            "img_path": str(self.split.files[view.image]),
+            "instances": [{"bbox": box, "bbox_label": label, "ignore_flag": 0} for box, label in objects],
+            "flip": view.flip,
+            "canvas": view.canvas,
+        }
+        if self.stored_proposals:
+            boxes = read_proposals(Path(self.stored_proposals), self.split, view.image, self.proposal_count)
+            record["proposals"] = {"bboxes": boxes}
+        return self.pipeline(record)
+
+
+@DATA_SAMPLERS.register_module()
+class PlannedSampler:
+    def __init__(self, dataset: StoredSplit, seed: int, recipe: str, first_step: int = 0) -> None:
+        self.recipe = Recipe.model_validate_json(recipe)
+        self.plan, self.steps = (
+            Plan(dataset.split, self.recipe, seed),
+            range(first_step, self.recipe.train.steps),
+        )
+
+    def __iter__(self) -> Iterator[View]:
+        return (view for step in self.steps for group in self.plan.groups(step) for view in group)
+
+    def __len__(self) -> int:
+        return len(self.steps) * self.recipe.train.batch
+
+
+@TRANSFORMS.register_module()
+class PlannedFlip(RandomFlip):
+    def __init__(self) -> None:
+        super().__init__(prob=0.5)
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        if results["flip"]:
+            results["flip_direction"] = "horizontal"
+            self._flip(results)
+        return results
+
+
+@MODELS.register_module()
+class CanvasPreprocessor(DetDataPreprocessor):
+    """Pads on to the canvas. Each image's `pad_shape`, within which anchors are sampled, stays its own."""
+
+    dtype = torch.float32
+    memory_format = torch.contiguous_format
+
+    def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
+        data = super().forward(data, training)
+        images, (height, width) = data["inputs"], data["data_samples"][0].canvas
+        if images.shape[2:] != (height, width):
+            images = F.pad(images, (0, width - images.shape[3], 0, height - images.shape[2]))
+        return {**data, "inputs": images.to(self.dtype).contiguous(memory_format=self.memory_format)}

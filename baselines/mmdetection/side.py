@@ -1,0 +1,156 @@
+"""MMDetection as one side of a comparison: its own Runner, pipeline, model and losses."""
+
+from baselines.mmdetection import operators  # isort: skip  (must come before mmdet)
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import mmcv
+import mmdet
+import mmengine
+import numpy as np
+import torch
+from mmdet.registry import DATASETS
+from mmengine.dataset import pseudo_collate
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from baselines.mmdetection import data, modules  # noqa: F401  (they register their classes)
+from baselines.mmdetection.config import Config, dataset_config, model_config, optimiser_config
+from baselines.mmdetection.names import LOSSES, our_name
+from baselines.mmdetection.probe import Probe
+from baselines.mmdetection.tuning import tune
+from repro.data.plan import prediction_view
+from repro.data.split import Found
+from repro.engine.checkpoint import State
+from repro.engine.journal import Journal
+from repro.engine.side import Setup, Source, Trace, copy_into, current_state, restore_momentum
+from repro.files import write_text
+
+
+class MMDetection:
+    def __init__(self, setup: Setup, train: Source, val: Source) -> None:
+        self.setup = setup
+        config = runner_config(setup, train)
+        write_text(setup.folder / "mmdetection" / "config.json", json.dumps(config, indent=1) + "\n")
+        self.runner = _RunnerOnDevice.on(setup.device, config)
+        self.model = self.runner.model
+        self.model.init_weights = lambda: None  # the job decides the starting weights
+        tune(self.model, setup)
+
+    def tensors(self) -> dict[str, Tensor]:
+        state = self.model.state_dict(keep_vars=True)
+        return {our_name(name): tensor for name, tensor in state.items() if "num_batches_tracked" not in name}
+
+    def train(self, source: Source, start: State, journal: Journal) -> None:
+        copy_into(self.tensors(), start.weights)
+        self.runner.register_hook(_JournalHook(self.setup, self.tensors(), start, journal), priority="HIGHEST")
+        # Start the sampler and the count at the resumed step, where MMEngine would load and drop every batch.
+        self.runner._train_dataloader["sampler"]["first_step"] = start.step
+        self.runner._train_loop["max_iters"] -= start.step * _iterations_per_step(self.setup)
+        self.runner.train()
+
+    def predict(self, source: Source, for_training: bool = False) -> Iterator[Found]:
+        recipe, model = self.setup.recipe, self.model.eval()
+        if not recipe.has_roi_head:
+            model.bbox_head.test_cfg = model.train_cfg.rpn_proposal if for_training else model.test_cfg.rpn
+        dataset = DATASETS.build(dataset_config(recipe, source.file, source.proposals, training=False))
+        views = [prediction_view(source.split, image, recipe.input) for image in range(len(source.split))]
+        for batch in DataLoader(
+            dataset, sampler=views, collate_fn=pseudo_collate, num_workers=self.setup.loader_workers
+        ):
+            with torch.no_grad():
+                [result] = model.test_step(batch)
+            found = result.pred_instances.cpu().numpy()
+            yield Found(found.bboxes.astype(np.float32), found.scores, found.labels.astype(np.int64))
+
+    def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
+        Probe(self.model, self.setup.recipe, trace, replay)
+
+    def environment(self) -> dict[str, str]:
+        versions = {module.__name__: module.__version__ for module in (mmdet, mmcv, mmengine)}
+        return {**versions, "operators": "compiled mmcv" if operators.COMPILED else "torchvision"}
+
+
+def runner_config(setup: Setup, train: Source) -> Config:
+    recipe = setup.recipe
+    model, optimiser = model_config(recipe, setup.class_count), optimiser_config(recipe)
+    if recipe.has_roi_head and recipe.roi.pooling == "align":
+        model["roi_head"]["bbox_roi_extractor"]["roi_layer"]["use_torchvision"] = not operators.COMPILED
+    if setup.tuned:
+        optimiser["optim_wrapper"]["optimizer"]["fused"] = True
+    return {
+        "default_scope": "mmdet",
+        "work_dir": str(setup.folder / "mmdetection"),
+        "model": model,
+        **optimiser,
+        "train_dataloader": {
+            "dataset": dataset_config(recipe, train.file, train.proposals, training=True),
+            "sampler": {"type": "PlannedSampler", "recipe": recipe.model_dump_json()},
+            "batch_size": recipe.train.images_per_loss,
+            "num_workers": setup.loader_workers,
+            "pin_memory": setup.on_cuda and setup.tuned,
+        },
+        # The journal times, logs and saves for every side alike.
+        "default_hooks": {"timer": None, "logger": None, "checkpoint": None},
+        "randomness": {"seed": setup.seed},
+        "visualizer": {"type": "Visualizer", "name": "unused", "vis_backends": None},
+        "log_level": "ERROR",
+    }
+
+
+class _RunnerOnDevice(Runner):
+    """The stock Runner takes any GPU it sees, and writes its config out as Python source."""
+
+    device = "cpu"
+
+    @classmethod
+    def on(cls, device: str, config: Config) -> Any:
+        cls.device = device
+        return cls.from_cfg(mmengine.Config(config, format_python_code=False))
+
+    def wrap_model(self, _: Any, model: Any) -> Any:
+        return model.to(self.device)
+
+    def dump_config(self) -> None: ...
+
+    def _log_env(self, _: Any) -> None: ...
+
+
+def _iterations_per_step(setup: Setup) -> int:
+    return setup.recipe.train.batch // setup.recipe.train.images_per_loss
+
+
+class _JournalHook(Hook):
+    def __init__(self, setup: Setup, tensors: dict[str, Tensor], start: State, journal: Journal) -> None:
+        self.seed, self.tensors, self.start, self.journal = setup.seed, tensors, start, journal
+        self.per_step = _iterations_per_step(setup)
+        self.totals: dict[str, Any] = defaultdict(float)
+
+    def before_train(self, runner: Any) -> None:
+        restore_momentum(runner.optim_wrapper.optimizer, self.tensors, self.start)
+        for _ in range(self.start.step * self.per_step):
+            for scheduler in runner.param_schedulers:
+                scheduler.step()
+        self.journal.start_clock()
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        """MMDetection samples with the global generator. Seeded per iteration, a resumed run repeats exactly."""
+        iteration = self.start.step * self.per_step + batch_idx
+        torch.default_generator.manual_seed(int(np.random.SeedSequence([self.seed, iteration]).generate_state(1)[0]))
+
+    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        for theirs, ours in LOSSES.items():
+            if theirs in outputs:
+                self.totals[ours] += outputs[theirs].detach() / self.per_step
+        if (batch_idx + 1) % self.per_step == 0:
+            step, wrapper = self.start.step + batch_idx // self.per_step, runner.optim_wrapper
+            losses = {name: total.item() for name, total in self.totals.items()}
+            self.totals.clear()
+            state = partial(current_state, wrapper.optimizer, self.tensors, step + 1)
+            self.journal.step_done(step, losses, wrapper.optimizer.param_groups[0]["lr"], state)

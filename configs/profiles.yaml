@@ -1,0 +1,39 @@
+# A profile is a scale. Its settings replace the recipe's.
+
+smoke:  # proves that everything runs; downloads nothing and learns nothing
+  seconds_per_step: {rpn: 0.1, fast: 0.1, joint: 0.1}
+  settings:
+    input: {short_side: 96, long_side: 160, object_scale: 0.25, train_images: 16, val_images: 4}
+    backbone: {depth: 18, width: 8, weights: random}
+    pyramid: {channels: 16}
+    rpn: {train_proposals: 100}
+    roi: {samples: 16, fc_width: 32}
+    train: {steps: 3, batch: 2, rate: 0.002, warmup_steps: 2}
+  detector_settings:
+    rpn: {test_proposals: 100}
+
+demo:
+  seconds_per_step: {rpn: 0.3, fast: 0.5, joint: 0.6}
+  settings:
+    input: {short_side: 160, long_side: 267, object_scale: 0.25, train_images: 256, val_images: 64}
+    backbone: {depth: 18}
+    rpn: {train_proposals: 300}
+    roi: {samples: 32}
+    train: {steps: 120, batch: 4, rate: 0.005, warmup_steps: 20}
+  detector_settings:
+    rpn: {test_proposals: 300}
+
+quick:
+  seconds_per_step: {rpn: 0.8, fast: 0.6, joint: 0.8}
+  settings:
+    input: {short_side: 320, long_side: 533, object_scale: 0.5, train_images: 800, val_images: 500}
+    backbone: {depth: 18}
+    rpn: {train_proposals: 1000}
+    roi: {samples: 128}
+    train: {steps: 200, batch: 4, rate: 0.0025, warmup_steps: 30}
+  detector_settings:
+    rpn: {test_proposals: 300}
+    train: {steps: 400, batch: 2, rate: 0.005, warmup_steps: 50}
+
+full:  # the recipe as it stands
+  seconds_per_step: {rpn: 35, fast: 45, joint: 55}

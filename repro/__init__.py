@@ -1,0 +1,1 @@
+"""Feature Pyramid Networks, reproduced beside MMDetection. The Python interface is `repro.api`."""

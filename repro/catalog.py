@@ -1,0 +1,215 @@
+"""Recipes, profiles and rows from YAML, layered into one `Recipe` per row."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import ValidationError
+
+from repro.errors import InputError, unknown
+from repro.files import RESOURCES, read_limited
+from repro.recipe import Recipe, Settings, Task
+
+CONFIGS = RESOURCES / "configs"
+MAX_YAML_BYTES = 1 << 20
+Layer = dict[str, dict[str, Any]]  # section -> setting -> value
+
+
+class Row(Settings):
+    """An architecture from one of the paper's tables, or a step on the way to one."""
+
+    table: int | str | None = None  # None for a run that only others need
+    title: str = ""
+    task: Task = "rpn"
+    settings: Layer = {}
+    proposals_from: str | None = None  # the RPN row whose proposals a Fast R-CNN row reads
+    start_from: str | None = None  # the row whose weights this one starts from
+    same_as: str | None = None  # the row whose runs answer this one too
+    by_default: bool = True  # False: run only when named, or at the `full` profile
+
+
+class Profile(Settings):
+    seconds_per_step: dict[Task, float]  # on two CPU cores, for the estimate
+    settings: Layer = {}
+    detector_settings: Layer = {}
+
+
+class RecipeFile(Settings):
+    extends: str | None = None
+    settings: Layer = {}
+    detector_settings: Layer = {}  # on top, for every task but `rpn`
+    rows: dict[str, Row] = {}
+    detection_rows: list[str] | None = None  # what `reproduce detection` runs unless told
+    stated: list[str] = []
+    inferred: dict[str, str] = {}
+    departures: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The user's choice of recipe, profile and overrides, ready to be applied to any row."""
+
+    recipe_name: str
+    profile_name: str
+    base: RecipeFile  # a built-in recipe
+    custom: RecipeFile  # the user's file, or an empty one
+    profile: Profile
+    overrides: Layer
+    rows: dict[str, Row]
+
+    @classmethod
+    def load(cls, recipe: str = "paper", profile: str = "demo", overrides: Sequence[str] = ()) -> Self:
+        profiles = _read_yaml(CONFIGS / "profiles.yaml")
+        if profile not in profiles:
+            raise unknown("profile", profile, profiles)
+        built_in = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
+        is_file = recipe not in built_in and (Path(recipe).suffix != "" or Path(recipe).is_file())
+        custom = _read_recipe(Path(recipe)) if is_file else RecipeFile(extends=recipe)
+        base_name = custom.extends or "paper"
+        if base_name not in built_in:
+            raise unknown("recipe", base_name, built_in)
+        rows = {name: Row(**row) for name, row in _built_in_rows().items()} | custom.rows
+        _check_row_links(rows)
+        base, scale = _read_recipe(built_in[base_name]), Profile(**profiles[profile])
+        return cls(Path(recipe).stem, profile, base, custom, scale, _parse_overrides(overrides), rows)
+
+    def row(self, name: str) -> Row:
+        if name not in self.rows:
+            raise unknown("row", name, self.rows)
+        return self.rows[name]
+
+    def is_rpn(self, name: str) -> bool:
+        row = self.row(name)
+        return self.is_rpn(row.same_as) if row.same_as else row.task == "rpn"
+
+    def recipe(self, row_name: str) -> Recipe:
+        """Later layers win: built-in recipe, profile, row, the user's recipe file, `--set`."""
+        row = self.row(row_name)
+        if row.same_as:
+            return self.recipe(row.same_as)
+
+        def of(source: RecipeFile | Profile) -> list[Layer]:
+            return [source.settings] + ([source.detector_settings] if row.task != "rpn" else [])
+
+        # A row that the user's file adds is more specific than that file's settings.
+        own = [row.settings] if row_name in self.custom.rows else []
+        chosen = reduce(_merge, [*of(self.custom), *own, self.overrides])
+        settings = reduce(_merge, [*of(self.base), *of(self.profile), row.settings, chosen])
+        valid = list(setting_names(self.base.settings))
+        for name in setting_names(settings):
+            if name not in valid:
+                raise unknown("setting", name, valid)
+        try:
+            recipe = Recipe.model_validate({**settings, "task": row.task})
+        except ValidationError as error:
+            raise InputError(f"Bad settings for row {row_name}: {explain(error)}") from error
+        _check_weights(recipe, style_given="style" in chosen.get("backbone", {}))
+        return recipe
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The settings that the user changed."""
+        layer = reduce(_merge, [self.custom.settings, self.custom.detector_settings, self.overrides])
+        return {f"{section}.{key}": value for section in layer for key, value in layer[section].items()}
+
+
+def setting_names(layer: Layer) -> Iterator[str]:
+    return (f"{section}.{key}" for section, settings in layer.items() for key in settings)
+
+
+def explain(error: ValidationError) -> str:
+    """The first few of pydantic's complaints, each with its place."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")]))
+        for item in error.errors()[:3]
+    )
+
+
+def _check_weights(recipe: Recipe, style_given: bool) -> None:
+    backbone = recipe.backbone
+    if backbone.weights == "imagenet" and (backbone.style != "torchvision" or backbone.width != 64):
+        raise InputError(
+            "The downloaded ImageNet weights need backbone.style=torchvision and backbone.width=64. "
+            "For others, set backbone.weights to a file, or to `random`."
+        )
+    if backbone.weights not in ("imagenet", "random") and not style_given:
+        raise InputError(
+            "Weights from a file need backbone.style too: `torchvision` or `msra` (caffe-style). "
+            "The two have the same shapes but expect different pixels, and a mix-up costs many points."
+        )
+
+
+def _check_row_links(rows: Mapping[str, Row]) -> None:
+    """A row may lean only on rows above it, which also rules out cycles."""
+    earlier: dict[str, Row] = {}
+    for name, row in rows.items():
+        if not name.replace("-", "").replace("_", "").isalnum():
+            raise InputError(f"Row {name!r} names a folder, so use only letters, digits, - and _.")
+        for link in (row.proposals_from, row.start_from, row.same_as):
+            if link is not None and link not in earlier:
+                raise unknown(f"row, needed by {name} and so listed before it,", link, earlier)
+        proposer = earlier.get(row.proposals_from or "")
+        if not row.same_as and (row.task == "fast") != (proposer is not None and proposer.task == "rpn"):
+            raise InputError(f"Row {name}: `task: fast` and `proposals_from: <an RPN row>` go together.")
+        earlier[name] = row
+
+
+def _merge(lower: Layer, upper: Layer) -> Layer:
+    return {section: lower.get(section, {}) | upper.get(section, {}) for section in lower | upper}
+
+
+def _parse_overrides(assignments: Sequence[str]) -> Layer:
+    layer: Layer = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        section, dot, key = name.strip().partition(".")
+        if not (equals and dot):
+            raise InputError(f"--set takes section.setting=value, such as train.steps=100, not {assignment!r}.")
+        # A path is text, whatever YAML would make of its colons and hashes.
+        value = text if key == "weights" else _parse_yaml(text, f"--set {name}")
+        layer.setdefault(section, {})[key] = value
+    return layer
+
+
+@cache
+def _built_in_rows() -> dict[str, Any]:
+    return _read_yaml(CONFIGS / "rows.yaml")
+
+
+def _read_recipe(path: Path) -> RecipeFile:
+    content = _read_yaml(path)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a mapping with keys such as `extends` and `settings`.")
+    for key in content:
+        if key not in RecipeFile.model_fields:
+            raise unknown(f"key in {path}:", str(key), RecipeFile.model_fields)
+    try:
+        return RecipeFile.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error)}") from error
+
+
+def _read_yaml(path: Path) -> Any:
+    return _parse_yaml(read_limited(path, MAX_YAML_BYTES), str(path))
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML would let a repeated section silently replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is repeated", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _UniqueKeyLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid YAML: {error}") from error

@@ -1,0 +1,37 @@
+"""Thin commands: parse, call a harness, print. Each imports its harness late, so that `--help` is quick."""
+
+import signal
+import sys
+
+import typer
+
+from repro.cli import compare, models, score
+from repro.errors import ReproError
+
+app = typer.Typer(
+    help="Reproduce and benchmark Feature Pyramid Networks beside MMDetection.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for group in (compare, score, models):
+    app.add_typer(group.app)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as orderly as Ctrl-C
+    try:
+        app(prog_name="fpn-repro")
+    except ReproError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:  # such as an output folder that cannot be written
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except ImportError as error:
+        if "libGL" not in str(error):
+            raise
+        fix = "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
+        print(f"Error: the desktop build of OpenCV cannot load on this machine. Run: {fix}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,74 @@
+"""The flags that several commands share."""
+
+import inspect
+import json
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+Json = Annotated[bool, Option("--json", help="Print one JSON document instead of a table.")]
+Rows = Annotated[str, Option(help="Rows to run, such as a,c or 2c,3c.", show_default=False)]
+Impl = Annotated[str, Option(help="repro or mmdet.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[Literal["fp32", "bf16"], Option(help="Of the network's layers, on every side.")]
+Scorer = Annotated[Literal["hotcoco", "pycocotools"], Option(help="The library behind COCO's statistics.")]
+Overrides = Annotated[list[str] | None, Option("--set", help="Replace a setting, such as train.steps=100.")]
+Recipe = Annotated[str, Option(help="paper, 1x or a YAML file.")]
+
+_SHARED: dict[str, tuple[Any, Any]] = {
+    "data": (
+        Annotated[Path | None, Option(help="A folder in the COCO layout. [default: generated scenes]")],
+        None,
+    ),
+    "recipe": (Recipe, "paper"),
+    "profile": (
+        Annotated[str | None, Option(help="smoke, demo, quick or full. [default: demo; quick with --data]")],
+        None,
+    ),
+    "overrides": (Overrides, None),
+    "precision": (Precision, "fp32"),
+    "device": (Device, "auto"),
+    "out": (
+        Annotated[Path | None, Option(help="For runs, tables and plots. [default: under outputs/]")],
+        None,
+    ),
+    "scorer": (Scorer, "hotcoco"),
+    "checkpoint_seconds": (Annotated[float, Option(min=0, help="Time between checkpoints.")], 120),
+    "resume": (Annotated[list[str] | None, Option(help="Use this run although the code has changed.")], None),
+}
+
+
+def with_options(*without: str, **defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add the shared flags to a command, whose first parameter receives them as one `Options`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        names = [name for name in _SHARED if name not in without]
+
+        @wraps(command)
+        def wrapper(**given: Any) -> None:
+            from repro.harness.options import Options
+
+            shared = {name: given.pop(name) for name in names}
+            command(Options(**{name: value for name, value in shared.items() if value is not None}), **given)
+
+        parameters = list(inspect.signature(command).parameters.values())[1:]
+        for name in names:
+            annotation, default = _SHARED[name]
+            kind = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(name, kind, default=defaults.get(name, default), annotation=annotation))
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate
+
+
+def comma_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=1, allow_nan=False))

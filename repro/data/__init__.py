@@ -1,0 +1,1 @@
+"""Annotations, images and the order in which training sees them."""

@@ -1,0 +1,86 @@
+"""Generated scenes: cluttered pictures of six shapes, whose sizes and aspects spread as COCO's objects do."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from filelock import FileLock
+
+from repro.data.geometry import Size
+from repro.data.split import Array
+from repro.files import cache_folder, digest, source_digest, write_text
+
+IMAGE_COUNTS = {"train2017": 256, "val2017": 64}
+IMAGE_SIZES = [(480, 640), (480, 640), (427, 640), (640, 480)]
+
+
+def _polygon(corners: int, dent: float = 1.0) -> Array:
+    """A regular polygon stretched over the unit square; every second corner is pulled in by `dent`."""
+    angles = np.arange(corners) * 2 * np.pi / corners
+    points = np.stack([np.sin(angles), -np.cos(angles)], axis=1) * np.resize([1.0, dent], corners)[:, None]
+    return (points - points.min(axis=0)) / np.ptp(points, axis=0)
+
+
+OUTLINES = {
+    "disc": _polygon(32),
+    "box": np.array([(0, 0), (1, 0), (1, 1), (0, 1)]),
+    "triangle": _polygon(3),
+    "diamond": _polygon(4),
+    "star": _polygon(10, dent=0.5),
+    "bowtie": np.array([(0, 0), (1, 1), (1, 0), (0, 1)]),
+}
+
+
+def generated_scenes(size: Size | None = None) -> Path:
+    """The folder of scenes in the user's cache, drawn on first use. With `size`, a few of that size only."""
+    root = cache_folder() / f"scenes-{digest([source_digest(Path(__file__)), size])}"
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / "lock"):
+        for seed, (split, count) in enumerate(IMAGE_COUNTS.items()):
+            annotation_file = root / "annotations" / f"instances_{split}.json"
+            if not annotation_file.exists():
+                sizes = [size] * (count // 8) if size else IMAGE_SIZES * (count // len(IMAGE_SIZES))
+                write_text(annotation_file, json.dumps(_draw_split(root / split, sizes, seed)))
+    return root
+
+
+def _draw_split(folder: Path, sizes: list[Size], seed: int) -> dict[str, Any]:
+    folder.mkdir(exist_ok=True)
+    images: list[dict[str, Any]] = []
+    annotations: list[dict[str, Any]] = []
+    for index, size in enumerate(sizes, start=1):
+        pixels, objects = _draw_scene(*size, np.random.default_rng([seed, index]))
+        name = f"{index:04}.jpg"
+        (folder / name).write_bytes(cv2.imencode(".jpg", pixels)[1].tobytes())
+        images.append({"id": index, "file_name": name, "height": pixels.shape[0], "width": pixels.shape[1]})
+        for one in objects:
+            annotations.append({"id": len(annotations) + 1, "image_id": index, "iscrowd": 0, **one})
+    categories = [{"id": index + 1, "name": name} for index, name in enumerate(OUTLINES)]
+    return {"images": images, "annotations": annotations, "categories": categories}
+
+
+def _draw_scene(height: int, width: int, rng: np.random.Generator) -> tuple[Array, list[dict[str, Any]]]:
+    frame = np.array([width, height])
+    blotches = rng.integers(70, 170, (6, 8, 3), dtype=np.uint8)
+    pixels = cv2.resize(blotches, (width, height), interpolation=cv2.INTER_CUBIC)
+    for _ in range(25):  # clutter: strokes that are no object
+        stroke = rng.uniform(0, frame) + rng.normal(0, 40, (3, 2)).cumsum(axis=0)
+        colour = rng.integers(30, 220, 3).tolist()
+        cv2.polylines(pixels, [stroke.astype(np.int32)], False, colour, int(rng.integers(1, 5)), cv2.LINE_AA)
+
+    objects = []
+    sides = np.clip(rng.lognormal(np.log(62), 0.85, 1 + rng.poisson(6)), 12, 400)
+    for side in np.sort(sides)[::-1]:  # large ones first, so that none hides a smaller one
+        stretch = np.exp(rng.normal(0, 0.28))
+        extent = np.minimum(np.round([side / stretch, side * stretch]), frame - 2)
+        corner = rng.integers(0, frame - extent)
+        label = int(rng.integers(len(OUTLINES)))
+        outline = np.round(corner + list(OUTLINES.values())[label] * (extent - 1)).astype(np.int32)
+        cv2.fillPoly(pixels, [outline], rng.permutation([255, 0, rng.integers(256)]).tolist(), cv2.LINE_AA)
+        cv2.polylines(pixels, [outline], True, (20, 20, 20), 1, cv2.LINE_AA)
+        # Half the box, about what a COCO mask covers, decides the size bucket.
+        box = {"bbox": [*corner.tolist(), *extent.tolist()], "area": float(extent.prod() / 2)}
+        objects.append({"category_id": label + 1, **box})
+    return pixels, objects

@@ -1,0 +1,1 @@
+"""Training and prediction: what all implementations share, and ours."""

@@ -1,0 +1,68 @@
+"""Model files: safetensors, with the recipe and the classes in their metadata."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from repro.errors import InputError, listing
+from repro.files import atomic
+from repro.recipe import Recipe
+
+FORMAT = 1
+_MOMENTUM = "momentum/"
+
+
+class State(NamedTuple):
+    weights: dict[str, Tensor]
+    momentum: dict[str, Tensor]  # empty before the first step and in a finished model
+    step: int  # how many are done
+
+
+class ModelCard(BaseModel, frozen=True):
+    """What is needed, beside the weights, to use a model."""
+
+    recipe: Recipe
+    classes: list[str]
+    class_ids: list[str]  # as JSON text
+
+
+def save_model(path: Path, card: ModelCard, state: State) -> None:
+    tensors = state.weights | {_MOMENTUM + name: values for name, values in state.momentum.items()}
+    metadata = {"fpn_repro_format": str(FORMAT), "card": card.model_dump_json(), "step": str(state.step)}
+    with atomic(path) as partial:
+        save_file({name: values.detach().cpu().contiguous() for name, values in tensors.items()}, partial, metadata)
+
+
+def load_model(path: Path) -> tuple[ModelCard, State]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if int(metadata["fpn_repro_format"]) > FORMAT:
+            raise InputError(f"{path} was written by a newer fpn-repro. Upgrade to open it.")
+        card = ModelCard.model_validate_json(metadata["card"])
+    except (OSError, SafetensorError, KeyError, ValidationError) as error:
+        raise InputError(
+            f"{path} is not a model file of fpn-repro ({error}). `fpn-repro weights import` converts MMDetection's."
+        ) from error
+    momentum = {name.removeprefix(_MOMENTUM): tensors.pop(name) for name in list(tensors) if _MOMENTUM in name}
+    return card, State(tensors, momentum, int(metadata["step"]))
+
+
+def check_fit(weights: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], origin: Path) -> None:
+    """Refuse weights that do not fill a model exactly. Loading what fits would give a silently worse one."""
+    faults = {
+        "missing": [name for name in shapes if name not in weights],
+        "unexpected": [name for name in weights if name not in shapes],
+        "of the wrong shape": [
+            f"{name} {tuple(weights[name].shape)} for {tuple(shape)}"
+            for name, shape in shapes.items()
+            if name in weights and tuple(weights[name].shape) != tuple(shape)
+        ],
+    }
+    if found := [f"{len(names)} {fault}: {listing(names, 3)}" for fault, names in faults.items() if names]:
+        raise InputError(f"The weights in {origin} do not fit the recipe's model. {'. '.join(found)}.")

@@ -1,0 +1,40 @@
+"""Our implementation, as one side of a comparison."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from repro.data.plan import prediction_view
+from repro.data.split import Found
+from repro.engine.checkpoint import State
+from repro.engine.journal import Journal
+from repro.engine.loader import Batches, load
+from repro.engine.predict import build_model, find
+from repro.engine.probe import Probe
+from repro.engine.side import Setup, Source, Trace, copy_into
+from repro.engine.train import train
+
+
+class Ours:
+    def __init__(self, setup: Setup, train: Source, val: Source) -> None:
+        self.setup, self.model = setup, build_model(setup)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.model.state_dict(keep_vars=True)
+
+    def train(self, source: Source, start: State, journal: Journal) -> None:
+        copy_into(self.tensors(), start.weights)
+        train(self.model, self.setup, source, start, journal)
+
+    def predict(self, source: Source, for_training: bool = False) -> Iterator[Found]:
+        split, recipe = source.split, self.setup.recipe
+        order = ([prediction_view(split, image, recipe.input)] for image in range(len(split)))
+        batches = load(Batches(recipe, split, source.proposals, training=False), order, self.setup)
+        for batch, (height, width) in zip(batches, split.sizes.tolist(), strict=True):
+            yield find(self.model, self.setup, batch, (height, width), for_training)
+
+    def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
+        Probe(self.model, self.setup, source, trace)
+
+    def environment(self) -> dict[str, str]:
+        return {}

@@ -1,0 +1,92 @@
+"""Records the stages of our first training step, and every step's samples for another side to replay.
+
+Keys are "stage/image". Labels are -1 for unused, 0 for negative and 1 + the object for positive.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from repro.data.plan import Plan
+from repro.engine.loader import Batches
+from repro.engine.side import Setup, Source, Trace
+from repro.model.anchors import AnchorGrid
+from repro.model.boxes import encode
+from repro.model.detector import Batch, Detector
+from repro.model.roi_head import Objects, RoiHead, RoiSamples
+from repro.model.rpn import AnchorSamples
+
+
+class Probe:
+    def __init__(self, model: Detector, setup: Setup, source: Source, trace: Trace) -> None:
+        self.model, self.recipe, self.trace = model, setup.recipe, trace
+        self.batches = Batches(self.recipe, source.split, source.proposals, training=True)
+        plan = Plan(source.split, self.recipe, setup.seed)
+        self.views = [view for step in range(self.recipe.train.steps) for group in plan.groups(step) for view in group]
+        self.in_pass = range(0)  # the images being run, numbered from the start of training
+        self.roi_orders: list[Tensor] = []
+        model.register_forward_pre_hook(self._before_pass)
+        if model.roi_head is not None:
+            self._watch_rois(model.roi_head)
+
+    def _record(self, stage: str, image: int, values: Any) -> None:
+        if image < self.recipe.train.batch or stage.startswith("replay"):
+            self.trace[f"{stage}/{image}"] = torch.as_tensor(values).detach().clone()
+
+    @torch.no_grad()
+    def _before_pass(self, _: nn.Module, arguments: tuple[Batch]) -> None:
+        [batch], model = arguments, self.model
+        self.in_pass, self.roi_orders = range(self.in_pass.stop, self.in_pass.stop + len(batch.sizes)), []
+        if self.in_pass.start < self.recipe.train.batch:
+            maps = {"image": model.normalise(batch)}
+            features = model.backbone(maps["image"])
+            maps |= {f"C{level}": values for level, values in features.items()}
+            maps |= {f"P{k}": values for k, values in (model.pyramid(features) if model.pyramid else {}).items()}
+            for stage, values in maps.items():
+                for image, one in zip(self.in_pass, values, strict=True):
+                    self._record(stage, image, one)
+        if batch.anchor_samples is not None:
+            for slot, image in enumerate(self.in_pass):
+                self._record_anchors(batch.anchor_samples, slot, image)
+
+    def _record_anchors(self, samples: AnchorSamples, slot: int, image: int) -> None:
+        view = self.views[image]
+        matches = self.batches.match(view)[2]
+        labels = -matches.not_negative.astype(np.int64)
+        labels[matches.positives] = matches.objects + 1
+        self._record("anchors", image, AnchorGrid(self.recipe, view.canvas).all_boxes())
+        self._record("labels", image, labels)
+        index, objects = self.batches.sample(view, matches)
+        self._record("replay anchors", image, index)
+
+        # The batch holds them level by level in the order drawn; the trace lists them by anchor number.
+        mine = (torch.cat(list(samples.cells.values()))[:, 0] == slot) & samples.positive
+        positives = index[objects >= 0]
+        in_batch = positives[np.argsort(self.batches.match(view)[0].places(positives).level, kind="stable")]
+        self._record("targets", image, encode(samples.anchors[mine], samples.objects[mine])[np.argsort(in_batch)])
+
+    def _watch_rois(self, head: RoiHead) -> None:
+        sample = head.sample
+
+        def recorded(proposals: Tensor, objects: Objects) -> RoiSamples:
+            image, rois = self.in_pass[len(self.roi_orders)], sample(proposals, objects)
+            # Foreground, then background, each by candidate number.
+            order = (rois.index + (rois.labels == head.class_count) * len(objects.lottery)).argsort()
+            self.roi_orders.append(order)
+            self._record("replay proposals", image, proposals)
+            self._record("replay rois", image, rois.index)
+            self._record("training proposals", image, proposals)
+            self._record("RoI labels", image, rois.labels[order])
+            self._record("RoI targets", image, rois.targets[order])
+            self._record("RoI levels", image, head.pooling.levels(rois.boxes, self.views[image].size)[order])
+            return rois
+
+        def pooled(_: nn.Module, __: Any, output: Tensor) -> None:
+            parts = output.split([len(order) for order in self.roi_orders])
+            for image, order, part in zip(self.in_pass, self.roi_orders, parts, strict=True):
+                self._record("pooled features", image, part[order])
+
+        head.sample = recorded  # type: ignore[method-assign]
+        head.pooling.register_forward_hook(pooled)

@@ -1,0 +1,57 @@
+"""A few real training steps and predictions of any side, with every stage recorded."""
+
+import json
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from repro.engine.checkpoint import State
+from repro.engine.journal import Journal
+from repro.engine.side import Side, Source, Trace, copy_into
+from repro.recipe import Recipe
+
+
+def trace_side(
+    side: Side, recipe: Recipe, train: Source, val: Source, start: State, journal: Journal, replay: Trace
+) -> Trace:
+    trace: Trace = {}
+    copy_into(side.tensors(), start.weights)
+    with _ties_broken(side):
+        for image, found in enumerate(side.predict(val)):
+            stage = "detections" if recipe.has_roi_head else "proposals"
+            trace[f"{stage}/{image}"] = torch.from_numpy(np.column_stack(found))
+
+    def record_gradients(*_: Any) -> None:
+        for name, tensor in side.tensors().items():
+            if tensor.grad is not None:
+                trace.setdefault(f"gradients/{name}", tensor.grad.clone())
+
+    side.watch(train, trace, replay)
+    with register_optimizer_step_pre_hook(record_gradients):
+        side.train(train, start, journal)
+
+    for name, value in json.loads(journal.log.read_text().splitlines()[0])["losses"].items():
+        trace[f"{'RPN' if name.startswith('rpn') else 'RoI'} losses/{name}"] = torch.tensor(
+            [value], dtype=torch.float64
+        )
+    # The change, since next to the weights themselves any few updates are too small to see.
+    for name, tensor in side.tensors().items():
+        trace[f"weights/{name}"] = tensor.detach().cpu() - start.weights[name]
+    return {key: values.cpu().contiguous() for key, values in trace.items()}
+
+
+def _ties_broken(side: Side) -> AbstractContextManager[Any]:
+    """Add the same faint noise to every side's pyramid. Upsampling repeats cells, so that scores tie, and
+    the last bit of rounding would decide which box survives NMS."""
+    outputs = {id(tensor) for name, tensor in side.tensors().items() if name.startswith("pyramid.output.")}
+
+    def add_noise(module: nn.Module, _: Any, maps: Tensor) -> Tensor | None:
+        if id(getattr(module, "weight", None)) not in outputs:
+            return None
+        return maps + 1e-7 * torch.rand(maps.shape, generator=torch.Generator().manual_seed(0)).to(maps)
+
+    return nn.modules.module.register_module_forward_hook(add_noise)

@@ -1,0 +1,78 @@
+"""The weights that a run starts from. They depend on the seed and on each tensor's name and shape alone, so
+every implementation starts from the same ones."""
+
+import math
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import torch
+from torch import Tensor
+
+from repro.data.split import Array
+from repro.engine.checkpoint import check_fit, load_model
+from repro.engine.foreign import read_foreign
+from repro.errors import InputError
+from repro.recipe import Backbone
+
+_RESNET_PART = re.compile(r"backbone\.|roi_head\.(?=layer4\.)")
+
+
+def backbone_file(settings: Backbone) -> Path | None:
+    """The ImageNet weights on disk, downloaded if need be; None for random ones."""
+    if settings.weights == "random":
+        return None
+    if settings.weights != "imagenet":
+        if not (file := Path(settings.weights).expanduser().resolve()).is_file():
+            raise InputError(f"backbone.weights is `imagenet`, `random` or a file, and there is no file {file}.")
+        return file
+    where = f"timm/resnet{settings.depth}.tv_in1k", "model.safetensors"  # torchvision's V1 weights
+    cached = huggingface_hub.try_to_load_from_cache(*where)
+    try:
+        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(*where))
+    except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses
+        raise InputError(
+            f"Cannot download {where[0]} from huggingface.co ({type(error).__name__}). To use a local copy: "
+            "--set backbone.weights=FILE --set backbone.style=torchvision"
+        ) from error
+
+
+def starting_weights(
+    shapes: Mapping[str, Sequence[int]], seed: int, imagenet: Path | None, earlier_model: Path | None = None
+) -> dict[str, Tensor]:
+    """Each tensor comes from the earlier model if that has it, else from ImageNet, else from the seed."""
+    given = _from_imagenet(imagenet, shapes) if imagenet else {}
+    if earlier_model:
+        inherited = {name: values for name, values in load_model(earlier_model)[1].weights.items() if name in shapes}
+        check_fit(inherited, {name: shapes[name] for name in inherited}, earlier_model)
+        given |= inherited
+    return {
+        name: given[name] if name in given else torch.from_numpy(_draw(name, tuple(shape), seed)).float()
+        for name, shape in shapes.items()
+    }
+
+
+def _from_imagenet(file: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    ours = {_RESNET_PART.sub("", name): name for name in shapes if _RESNET_PART.match(name)}
+    # The classifier is never used, and neither are the last stages of a backbone that ends early.
+    unused = {"fc", "layer2", "layer3", "layer4"} - {name.split(".")[0] for name in ours}
+    weights = {name: values for name, values in read_foreign(file)[0].items() if name.split(".")[0] not in unused}
+    check_fit(weights, {theirs: shapes[name] for theirs, name in ours.items()}, file)
+    return {name: weights[theirs] for theirs, name in ours.items()}
+
+
+def _draw(name: str, shape: tuple[int, ...], seed: int) -> Array:
+    rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
+    if _RESNET_PART.match(name):  # a stand-in for ImageNet, with BN statistics that are not neutral either
+        if len(shape) > 1:
+            return rng.normal(0, fan_in**-0.5, shape)
+        return rng.uniform(0.7, 1.3, shape) if name.endswith(("weight", "var")) else rng.normal(0, 0.1, shape)
+    if name.endswith("bias"):
+        return np.zeros(shape)
+    if name.startswith(("pyramid.", "roi_head.fc")):
+        return rng.uniform(-1, 1, shape) * math.sqrt(6 / (fan_in + fan_out))  # Glorot
+    return rng.normal(0, 0.001 if name.startswith("roi_head.offsets") else 0.01, shape)

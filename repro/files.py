@@ -1,0 +1,75 @@
+"""Where files live, and how they are read and written safely."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from repro.errors import InputError
+
+PACKAGE = Path(__file__).parent
+# A wheel carries configs/ and the published numbers inside the package; a checkout has them beside it.
+RESOURCES = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
+MAX_JSON_BYTES = 2 << 30
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("FPN_REPRO_CACHE") or platformdirs.user_cache_dir("fpn-repro"))
+
+
+def read_limited(path: Path, max_bytes: int) -> bytes:
+    try:
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"{path} is larger than the limit of {max_bytes >> 20} MiB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_limited(path, MAX_JSON_BYTES))
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply to be a COCO file.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, which replaces `path` only once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+
+
+def digest(value: Any) -> str:
+    """A short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def source_digest(*sources: Path) -> str:
+    """A hash of Python files, and of folders of them."""
+    files = [file for path in sources for file in (sorted(path.glob("*.py")) if path.is_dir() else [path])]
+    return digest([file.read_text(encoding="utf-8") for file in files])

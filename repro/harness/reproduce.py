@@ -1,0 +1,118 @@
+"""Train the rows of the paper's tables on each side, and set the results beside the paper's."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from repro.catalog import Catalog
+from repro.errors import InputError, RunError, UnsupportedError, unknown
+from repro.harness.experiment import Experiment, Run
+from repro.harness.options import Options
+from repro.report.comparison import Cell, Comparison, Line
+from repro.report.plots import write_plots
+from repro.report.tables import write_tables
+from repro.runs.implementations import IMPLEMENTATIONS, implementation
+from repro.runs.launcher import messages
+
+TABLE_1 = ("1c", "1a", "1b", "1d", "1e", "1f")  # the pyramid first: it is what people came for
+
+
+class Reproduction(NamedTuple):
+    comparisons: list[Comparison]
+    runs: list[dict[str, Any]]  # table, row, impl, seed and scores of each run asked for
+    failures: list[str]
+
+
+def choose_rows(catalog: Catalog, names: Sequence[str], *, proposals: bool) -> list[str]:
+    """Rows by name. Without its table's number, `c` means row c of Table 1, or of Tables 2 and 3."""
+    valid = [name for name, row in catalog.rows.items() if catalog.is_rpn(name) == proposals and row.table]
+    if not names:
+        usual = TABLE_1 if proposals else catalog.custom.detection_rows or catalog.base.detection_rows or []
+        return [name for name in usual if catalog.row(name).by_default or catalog.profile_name == "full"]
+    chosen: list[str] = []
+    for name in names:
+        meant = [row for row in valid if row in (name, f"1{name}", f"2{name}", f"3{name}")]
+        if not meant:
+            raise unknown("row", name, [row.removeprefix("1") for row in valid])
+        chosen += meant
+    return sorted(dict.fromkeys(chosen), key=lambda row: row not in ("1c", "2c"))
+
+
+def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds: int) -> Reproduction:
+    experiment = Experiment(options, rows)
+    wanted: list[tuple[str, Run]] = []
+    for row in rows:
+        for seed in range(seeds):
+            for impl in dict.fromkeys(impls):
+                try:
+                    wanted.append((row, experiment.run(row, impl, seed)))
+                except UnsupportedError as error:
+                    messages.print(f"Row {row} is ours only. {error}")
+    if not wanted:
+        raise InputError("There is nothing to run.")
+    experiment.announce([run for _, run in wanted])
+
+    tables = list(dict.fromkeys(experiment.catalog.row(row).table or row for row in rows))
+    failures = []
+    for row, run in wanted:
+        is_new = not run.finished()
+        try:
+            experiment.complete(run)
+        except RunError as error:  # one diverging row should not cost the others
+            messages.print(f"Failed: {error}")
+            failures.append(str(error))
+        if is_new and run is not wanted[-1][1]:
+            _write(experiment, _compare(experiment, experiment.catalog.row(row).table or row, rows, seeds))
+
+    comparisons = {table: _compare(experiment, table, rows, seeds) for table in tables}
+    for comparison in comparisons.values():
+        _write(experiment, comparison)
+    messages.print(f"Tables and plots are in {experiment.out}")
+    results = []
+    for row, run in wanted:
+        if (record := run.finished()) and record.summary:
+            comparison = comparisons[experiment.catalog.row(row).table or row]
+            identity = {
+                "table": comparison.table,
+                "row": comparison.short(row),
+                "impl": record.impl,
+                "seed": record.seed,
+            }
+            scores = {metric: record.summary.scores[metric] for metric in comparison.metrics}
+            results.append(identity | scores | {"data": record.context.data, "run": str(run.folder)})
+    return Reproduction(list(comparisons.values()), results, failures)
+
+
+def _compare(experiment: Experiment, table: int | str, asked: Sequence[str], seeds: int) -> Comparison:
+    """The whole table, with whatever this or an earlier command has finished under the same settings."""
+    catalog = experiment.catalog
+    names = [name for name, row in catalog.rows.items() if (row.table or name) == table]
+    lines = [
+        Line(
+            name,
+            catalog.row(name).title,
+            {impl: _cell(experiment, name, impl, name in asked, seeds) for impl in IMPLEMENTATIONS},
+        )
+        for name in names
+    ]
+    return Comparison(table, catalog.is_rpn(names[0]), experiment.context, lines)
+
+
+def _cell(experiment: Experiment, row: str, impl: str, asked: bool, seeds: int) -> Cell:
+    try:
+        cell = Cell(caveat=implementation(impl).caveat(experiment.catalog.recipe(row)))
+        # Naming a run needs its ImageNet weights, and a row that was never started is not worth a download.
+        started = any(experiment.out.glob(f"runs/{experiment.catalog.row(row).same_as or row}-{impl}-*"))
+        runs = [experiment.run(row, impl, seed) for seed in range(seeds)] if started else []
+    except UnsupportedError:
+        return Cell(unsupported=True)
+    except InputError:
+        if asked:
+            raise
+        return Cell()  # the user's settings need not suit the rows that they left out
+    cell.runs = {run.job.seed: (experiment.complete(run), run.folder) for run in runs if run.finished()}
+    return cell
+
+
+def _write(experiment: Experiment, comparison: Comparison) -> None:
+    write_tables(comparison, experiment.out)
+    write_plots(comparison, experiment.out)

@@ -1,0 +1,1 @@
+"""Average recall and precision: arrays in, numbers out."""

@@ -1,0 +1,74 @@
+"""The feature pyramid, as whole maps or only around chosen cells.
+
+M5 = lateral(C5)      Mk = lateral(Ck) + upsample(Mk+1)      Pk = output(Mk)      P6 = every second cell of P5
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from repro.model.patches import Window
+from repro.recipe import TOP_LEVEL
+
+
+class FPN(nn.Module):
+    """{level: Ck [N, channels_in[level], H, W]} to {level: Pk [N, channels, H, W]} for each of `levels`."""
+
+    def __init__(
+        self,
+        channels_in: Mapping[int, int],
+        channels: int = 256,
+        levels: Sequence[int] = (2, 3, 4, 5, 6),
+        *,
+        lateral: bool = True,
+        top_down: bool = True,
+    ) -> None:
+        super().__init__()
+        self.levels, self.top_down = tuple(levels), top_down
+        outputs = sorted({min(level, TOP_LEVEL) for level in levels})
+        self.finest, self.top = outputs[0], TOP_LEVEL if top_down else outputs[-1]
+        laterals = range(self.finest, self.top + 1) if lateral else [self.top]
+        self.lateral = nn.ModuleDict({str(k): nn.Conv2d(channels_in[k], channels, 1) for k in laterals})
+        self.output = nn.ModuleDict({str(k): nn.Conv2d(channels, channels, 3, padding=1) for k in outputs})
+
+    def forward(self, features: dict[int, Tensor]) -> dict[int, Tensor]:
+        merged = self._merged(features, down_to=self.finest)
+        pyramid = {int(level): conv(merged[int(level)]) for level, conv in self.output.items()}
+        return {k: pyramid[k] if k <= TOP_LEVEL else pyramid[TOP_LEVEL][..., ::2, ::2] for k in self.levels}
+
+    def patches(self, features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[int, Tensor]:
+        """What `cut_patches(self(features), cells)` gives, without computing the rest of the pyramid.
+
+        3x3 cells of Pk need only 5x5 cells of Mk. The finest Mk, which nothing else reads, is never built whole.
+        """
+        merged = self._merged(features, down_to=self.finest + 1)
+        patches = {}
+        for level, centres in cells.items():
+            source, spacing = (level, 1) if level <= TOP_LEVEL else (TOP_LEVEL, 2)
+            window = Window.around(centres, radius=spacing + 1, spacing=spacing)
+            if source in merged:
+                patch = window.take(merged[source])
+            else:
+                above = window.parents().take(merged[source + 1]) if self._descends_to(source) else None
+                patch = self._join(source, window.take(features[source]), above)
+            inside, conv = window.inside(features[source]), self.output[str(source)]
+            smoothed = F.conv2d(patch * inside, conv.get_parameter("weight"), conv.get_parameter("bias"), spacing)
+            patches[level] = smoothed * inside[..., 1:-1:spacing, 1:-1:spacing]
+        return patches
+
+    def _merged(self, features: dict[int, Tensor], down_to: int) -> dict[int, Tensor]:
+        merged: dict[int, Tensor] = {}
+        for level in range(self.top, down_to - 1, -1):
+            size = features[level].shape[-2:]
+            above = F.interpolate(merged[level + 1], size, mode="nearest") if self._descends_to(level) else None
+            merged[level] = self._join(level, features[level], above)
+        return merged
+
+    def _descends_to(self, level: int) -> bool:
+        return self.top_down and level < self.top
+
+    def _join(self, level: int, feature: Tensor, above: Tensor | None) -> Tensor:
+        if above is None:
+            return self.lateral[str(level)](feature)
+        return self.lateral[str(level)](feature).add_(above) if str(level) in self.lateral else above

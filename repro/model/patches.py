@@ -1,0 +1,43 @@
+"""Small square patches of a feature map, cut out around chosen cells."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+
+class Window(NamedTuple):
+    """The cells of S patches. The fields broadcast to [S, side, side], and may lie outside the map."""
+
+    image: Tensor
+    row: Tensor
+    column: Tensor
+
+    @classmethod
+    def around(cls, cells: Tensor, radius: int, spacing: int = 1) -> Self:
+        """`cells` [S, 3] holds image, row and column, on a grid of every `spacing`-th cell of the map."""
+        image, row, column = cells[:, :, None, None].unbind(dim=1)
+        steps = torch.arange(-radius, radius + 1, device=cells.device)
+        return cls(image, row * spacing + steps[:, None], column * spacing + steps)
+
+    def parents(self) -> "Window":
+        """The cells of the next coarser map that nearest-neighbour upsampling copies into these."""
+        return Window(self.image, self.row // 2, self.column // 2)
+
+    def inside(self, feature: Tensor) -> Tensor:
+        """[S, 1, side, side] False where a convolution over `feature` would read its zero padding."""
+        height, width = feature.shape[-2:]
+        return ((self.row >= 0) & (self.row < height) & (self.column >= 0) & (self.column < width))[:, None]
+
+    def take(self, feature: Tensor) -> Tensor:
+        """[S, C, side, side] from `feature` [N, C, H, W]. Cells outside repeat the edge."""
+        _, channels, height, width = feature.shape
+        index = (self.image * height + self.row.clamp(0, height - 1)) * width + self.column.clamp(0, width - 1)
+        cells = feature.permute(0, 2, 3, 1).reshape(-1, channels)  # no copy when channels-last
+        return cells.index_select(0, index.flatten()).view(*index.shape, channels).permute(0, 3, 1, 2)
+
+
+def cut_patches(features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[int, Tensor]:
+    """{level: [S, C, 3, 3]} The zero-padded neighbourhood of each cell."""
+    windows = {level: Window.around(centres, radius=1) for level, centres in cells.items()}
+    return {k: window.take(features[k]) * window.inside(features[k]) for k, window in windows.items()}

@@ -1,0 +1,188 @@
+"""Every setting that decides a run's result. The values live in configs/, never here."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Overlap = Annotated[float, Field(gt=0, le=1)]
+Side = Annotated[int, Field(ge=32, le=8192)]
+Positives = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=32)]
+Task = Literal["rpn", "fast", "joint"]
+
+TOP_LEVEL = 5  # the backbone's last; level 6 is every second cell of it
+# Mean and deviation of the pixels that each family of ImageNet weights was trained on, in its own order.
+PIXEL_STATISTICS = {
+    "torchvision": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),  # RGB
+    "msra": ((103.53, 116.28, 123.675), (1.0, 1.0, 1.0)),  # BGR
+}
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Input(Settings):
+    short_side: Side
+    long_side: Side
+    object_scale: PositiveFloat  # multiplies anchor sizes and the 224 of the RoI level rule
+    canvas_aspects: Positives | None  # None pads each group of `images_per_loss` to its own largest
+    flip_probability: Fraction
+    train_images: PositiveInt | None  # a fixed sample of the split; None takes all
+    val_images: PositiveInt | None
+
+
+class Backbone(Settings):
+    depth: Literal[18, 50, 101]
+    width: PositiveInt
+    weights: str  # "imagenet", "random" or a file
+    style: Literal["torchvision", "msra"]  # decides pixel order, scaling and where blocks stride
+    train_norms: bool  # BN's scale and shift; its statistics are always fixed
+
+    def channels(self, level: int) -> int:
+        return self.width * 2 ** (level - 2) * (1 if self.depth == 18 else 4)
+
+
+class Pyramid(Settings):
+    enabled: bool
+    channels: PositiveInt
+    lateral: bool
+    top_down: bool
+
+
+class Anchors(Settings):
+    sizes: Positives  # one per level, or all of them on a single level
+    ratios: Positives  # height / width
+    offset: Fraction  # of the centre within its cell
+
+
+class Rpn(Settings):
+    levels: Annotated[tuple[Literal[2, 3, 4, 5, 6], ...], Field(min_length=1)]
+    shared_head: bool
+    positive_iou: Overlap
+    negative_iou: Overlap
+    best_anchor_floor: Fraction  # the least IoU at which an object claims its best anchor
+    samples: PositiveInt
+    positive_fraction: Fraction
+    smooth_l1_beta: NonNegativeFloat  # 0 is plain L1
+    nms_iou: Overlap
+    train_candidates: PositiveInt  # per level, before NMS
+    train_proposals: PositiveInt  # per image, after it
+    test_candidates: PositiveInt
+    test_proposals: PositiveInt
+
+
+class Roi(Settings):
+    levels: Annotated[tuple[Literal[2, 3, 4, 5], ...], Field(min_length=1)]
+    level_rule: Literal["paper", "image_relative"]
+    pooling: Literal["max", "align"]
+    head: Literal["2fc", "conv5"]
+    fc_width: PositiveInt
+    positive_iou: Overlap
+    samples: PositiveInt
+    positive_fraction: Fraction
+    offset_scales: tuple[PositiveFloat, PositiveFloat, PositiveFloat, PositiveFloat]
+    smooth_l1_beta: NonNegativeFloat
+    score_floor: Fraction
+    nms_iou: Overlap
+    detections: PositiveInt
+
+    @property
+    def pooled_side(self) -> int:
+        return 14 if self.head == "conv5" else 7
+
+
+class Train(Settings):
+    steps: NonNegativeInt
+    batch: PositiveInt
+    images_per_loss: PositiveInt  # losses are normalised within groups of this many, as on one GPU
+    rate: PositiveFloat
+    decay_at: tuple[Overlap, ...]  # shares of the schedule at which the rate falls tenfold
+    warmup_steps: NonNegativeInt
+    warmup_from: Overlap
+    momentum: Fraction
+    weight_decay: NonNegativeFloat
+    bias_rate_factor: PositiveFloat
+    bias_decay_factor: NonNegativeFloat
+    frozen_trunk: bool  # train the heads alone
+
+    @property
+    def decay_steps(self) -> list[int]:
+        return [max(1, round(share * self.steps)) for share in self.decay_at]
+
+    def rate_at(self, step: int) -> float:
+        rate = self.rate * 0.1 ** sum(step >= decay for decay in self.decay_steps)
+        if step < self.warmup_steps - 1:
+            rate *= self.warmup_from + (1 - self.warmup_from) * step / (self.warmup_steps - 1)
+        return rate
+
+
+class Recipe(Settings):
+    task: Task  # an RPN, Fast R-CNN on stored proposals, or both trained jointly
+    input: Input
+    backbone: Backbone
+    pyramid: Pyramid
+    anchors: Anchors
+    rpn: Rpn
+    roi: Roi
+    train: Train
+
+    @property
+    def has_rpn(self) -> bool:
+        return self.task != "fast"
+
+    @property
+    def has_roi_head(self) -> bool:
+        return self.task != "rpn"
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        """The levels that some head reads."""
+        rpn = self.rpn.levels if self.has_rpn else ()
+        return tuple(sorted({*rpn, *(self.roi.levels if self.has_roi_head else ())}))
+
+    @property
+    def backbone_top(self) -> int:
+        """The last backbone level that anything depends on."""
+        if self.pyramid.enabled and self.pyramid.top_down:
+            return TOP_LEVEL
+        return min(self.levels[-1], TOP_LEVEL)
+
+    @property
+    def head_channels(self) -> int:
+        return self.pyramid.channels if self.pyramid.enabled else self.backbone.channels(self.levels[0])
+
+    def anchor_sizes(self, level: int) -> tuple[float, ...]:
+        sizes = tuple(size * self.input.object_scale for size in self.anchors.sizes)
+        return sizes if len(self.rpn.levels) == 1 else (sizes[self.rpn.levels.index(level)],)
+
+    @model_validator(mode="after")
+    def _settings_fit_together(self) -> Self:
+        rpn, roi, train, pyramid = self.rpn, self.roi, self.train, self.pyramid
+        rules = {
+            "input.long_side must be at least input.short_side": self.input.long_side >= self.input.short_side,
+            "rpn.negative_iou must not exceed rpn.positive_iou": rpn.negative_iou <= rpn.positive_iou,
+            "train.batch must be a multiple of train.images_per_loss": train.batch % train.images_per_loss == 0,
+            "anchors.sizes needs one size for each of rpn.levels": len(rpn.levels) in (1, len(self.anchors.sizes)),
+            "rpn.levels and roi.levels must each rise in steps of one": all(
+                levels == tuple(range(levels[0], levels[-1] + 1)) for levels in (rpn.levels, roi.levels)
+            ),
+            "without a pyramid, all heads must read one level from 2 to 5": pyramid.enabled
+            or (len(self.levels) == 1 and self.levels[0] <= TOP_LEVEL),
+            "a pyramid needs pyramid.lateral or pyramid.top_down": pyramid.lateral or pyramid.top_down,
+            "the conv5 head reads level 4 of a backbone with no pyramid": not self.has_roi_head
+            or roi.head != "conv5"
+            or (roi.levels == (4,) and not pyramid.enabled),
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ValueError("; ".join(broken))
+        return self

@@ -1,0 +1,88 @@
+"""A table of text, for the terminal and as Markdown, LaTeX and CSV. Users' text stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "\n": " "},
+}
+
+
+class Grid(NamedTuple):
+    title: str
+    header: Sequence[str]
+    sections: Sequence[Sequence[Sequence[str]]]  # groups of lines of cells
+    notes: Sequence[str] = ()
+    numbers: range = range(0)  # the columns to align right
+
+    def show(self) -> None:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for column, name in enumerate(self.header):
+            is_number = column in self.numbers
+            table.add_column(name, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
+        for section in self.sections:
+            for number, line in enumerate(section, start=1):
+                table.add_row(*map(Text, line), end_section=number == len(section))
+        console = Console(markup=False, highlight=False, emoji=False)
+        console.width = console.width if console.is_terminal else 200
+        console.print(Text(f"\n{self.title}", style="bold"), table, *self.notes, sep="\n")
+
+    def markdown(self) -> str:
+        def line(cells: Iterable[str]) -> str:
+            return f"| {' | '.join(map(_markdown, cells))} |"
+
+        rule = "|" + "".join("--:|" if column in self.numbers else "---|" for column in range(len(self.header)))
+        body = [line(self.header), rule, *(line(cells) for section in self.sections for cells in section)]
+        notes = [f"- {_markdown(note)}" for note in self.notes]
+        return "\n".join([f"# {_markdown(self.title)}", "", *body, "", *notes]) + "\n"
+
+    def latex(self) -> str:
+        def line(cells: Iterable[str]) -> str:
+            return " & ".join(map(_latex, cells)) + r" \\"
+
+        columns = "".join("r" if column in self.numbers else "l" for column in range(len(self.header)))
+        body = "\n\\midrule\n".join("\n".join(map(line, section)) for section in [[self.header], *self.sections])
+        caption = _latex(" ".join([f"{self.title}.", *self.notes]))
+        parts = [
+            "% Needs the booktabs package.",
+            r"\begin{table*}",
+            r"\centering\small",
+            rf"\caption{{{caption}}}",
+        ]
+        parts += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", body, r"\bottomrule", r"\end{tabular}"]
+        return "\n".join([*parts, r"\end{table*}"]) + "\n"
+
+
+def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([map(_spreadsheet, line) for line in (header, *lines)])
+    return text.getvalue()
+
+
+def points(score: float | None) -> str:
+    return "n/a" if score is None else f"{score:.1f}"
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.splitlines()))
+
+
+def _latex(text: str) -> str:
+    return text.translate(str.maketrans(_LATEX))
+
+
+def _spreadsheet(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return "'" + value
+    return round(value, 3) if isinstance(value, float) else value

@@ -1,0 +1,122 @@
+"""A comparison as plots. Colour tells rows apart and line style tells implementations apart."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from repro.files import atomic
+from repro.metrics.recall import IOU_THRESHOLDS, PROPOSAL_COUNTS
+from repro.report.comparison import Comparison
+from repro.report.tables import title
+from repro.runs.implementations import IMPLEMENTATIONS
+from repro.runs.record import Record, read_log
+
+STYLE = {**sns.axes_style("whitegrid"), "text.parse_math": False, "font.family": "DejaVu Sans"}
+_SIDES = [one.title for one in IMPLEMENTATIONS.values()]
+_LOSS_POINTS = 60  # per curve, each the mean of its steps
+
+
+def write_plots(comparison: Comparison, folder: Path) -> None:
+    if not any(_runs(comparison)):
+        return
+    recall_steps = np.linspace(0, 100, 101).tolist()
+    with mpl.rc_context(STYLE):
+        figures = {"scores": _scores(comparison), "losses": _losses(comparison)}
+        if comparison.proposals:
+            figures["recall-by-iou"] = _curves(
+                comparison, "IoU", IOU_THRESHOLDS.tolist(), {"recall_by_iou": "recall of 1000 proposals"}
+            )
+            figures["recall-by-count"] = _curves(
+                comparison, "proposals per image", PROPOSAL_COUNTS, {"recall_by_count": "AR"}, log=True
+            )
+        else:
+            panels = {"precision_at_50": "precision at IoU 0.5", "precision_at_75": "precision at IoU 0.75"}
+            figures["precision-recall"] = _curves(comparison, "recall", recall_steps, panels)
+        for name, figure in figures.items():
+            figure.suptitle(f"{title(comparison)}, measured")
+            save(figure, folder / f"{comparison.name}-{name}.png")
+
+
+def save(figure: Figure, path: Path) -> None:
+    with atomic(path) as partial:
+        figure.savefig(partial, dpi=110)
+
+
+def _runs(comparison: Comparison) -> Iterator[tuple[dict[str, Any], Record, Path]]:
+    for line in comparison.lines:
+        row = f"({comparison.short(line.row)}) {line.title}" if isinstance(comparison.table, int) else line.title
+        for impl, cell in line.cells.items():
+            for record, folder in cell.runs.values():
+                yield {"row": row or line.row, "side": IMPLEMENTATIONS[impl].title}, record, folder
+
+
+def _panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(max(8.5, size[0] * columns), size[1] * rows + 0.5), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def _scores(comparison: Comparison) -> Figure:
+    metrics = comparison.metrics[:2]
+    frame = pd.DataFrame(labels | record.summary.scores for labels, record, _ in _runs(comparison) if record.summary)
+    figure, panels = _panels(2, 2, (5.5, 1.3 + 0.5 * frame["row"].nunique()))
+    for metric, axes in zip(metrics, panels, strict=True):
+        options = {"hue": "side", "hue_order": _SIDES, "palette": "colorblind", "legend": axes is panels[-1]}
+        sns.barplot(frame.astype({metric: float}), x=metric, y="row", errorbar="sd", ax=axes, **options)
+        for bars in axes.containers:
+            axes.bar_label(bars, fmt="%.1f", label_type="center", color="white")  # type: ignore[arg-type]
+        axes.set(ylabel=None)
+    panels[-1].tick_params(labelleft=False)
+    _legend_beside(panels[-1])
+    return figure
+
+
+def _curves(
+    comparison: Comparison, x: str, steps: Sequence[float], curves: dict[str, str], log: bool = False
+) -> Figure:
+    figure, panels = _panels(len(curves), 2, (6, 4.2))
+    for (curve, y), axes in zip(curves.items(), panels, strict=True):
+        points = [
+            labels | {x: step, y: value}
+            for labels, record, _ in _runs(comparison)
+            if record.summary
+            for step, value in zip(steps, record.summary.curves[curve], strict=False)  # none without objects
+        ]
+        if points:
+            options = {"hue": "row", "style": "side", "palette": "colorblind", "legend": axes is panels[-1]}
+            sns.lineplot(pd.DataFrame(points), x=x, y=y, style_order=_SIDES, errorbar=None, ax=axes, **options)
+        if log:
+            axes.set_xscale("log")
+            axes.set_xticks(steps, [str(step) for step in steps])
+        axes.set_ylim(bottom=0)
+    _legend_beside(panels[-1])
+    return figure
+
+
+def _losses(comparison: Comparison) -> Figure:
+    points: dict[str, list[dict[str, Any]]] = {}
+    for labels, _, folder in _runs(comparison):
+        totals = np.array([(entry["step"], sum(entry["losses"].values())) for entry in read_log(folder)])
+        stretches = np.array_split(totals, min(_LOSS_POINTS, len(totals))) if len(totals) else []
+        for step, loss in (stretch.mean(axis=0) for stretch in stretches):
+            points.setdefault(labels["row"], []).append(labels | {"step": step, "loss": loss})
+    figure, panels = _panels(max(len(points), 1), 3, (4, 3))
+    for (row, curve), axes in zip(points.items(), panels, strict=False):
+        options = {"hue": "side", "style": "side", "palette": "colorblind", "legend": axes is panels[0]}
+        sides = {"hue_order": _SIDES, "style_order": _SIDES}
+        sns.lineplot(pd.DataFrame(curve), x="step", y="loss", errorbar=None, ax=axes, **options, **sides)
+        axes.set(title=row, ylim=(0, None))
+    return figure
+
+
+def _legend_beside(axes: Axes) -> None:
+    if axes.get_legend():
+        sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1), frameon=False)

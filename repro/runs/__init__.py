@@ -1,0 +1,1 @@
+"""Job specs, run records and the launcher that gives each run a process."""

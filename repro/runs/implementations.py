@@ -1,0 +1,61 @@
+"""The implementations that can take a job. Nothing heavy is imported until a worker starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata, util
+from pathlib import Path
+
+import baselines.mmdetection.config
+from repro.errors import InputError, unknown
+from repro.files import PACKAGE, digest, source_digest
+from repro.recipe import Recipe
+
+_SHARED_SOURCES = (
+    "recipe.py",
+    "runs/worker.py",
+    *(f"data/{name}.py" for name in ("geometry", "plan", "proposals", "split")),
+)
+_SHARED_ENGINE = ("checkpoint", "journal", "side", "weights")
+
+
+@dataclass(frozen=True)
+class Implementation:
+    title: str
+    side: str  # "module:class", a `repro.engine.side.Side`
+    sources: tuple[Path, ...]  # its numerical code
+    modules: tuple[str, ...] = ()  # that must be installed
+    how_to_install: str = ""
+    # Raises UnsupportedError for a recipe that it cannot express; otherwise gives any caveat for the report.
+    caveat: Callable[[Recipe], str] = lambda _: ""
+
+    def check_installed(self) -> None:
+        if missing := [module for module in self.modules if util.find_spec(module) is None]:
+            raise InputError(f"{self.title} is not installed (no module {missing[0]}). {self.how_to_install}")
+
+    def code_digest(self) -> str:
+        shared = [PACKAGE / name for name in _SHARED_SOURCES] + [
+            PACKAGE / f"engine/{name}.py" for name in _SHARED_ENGINE
+        ]
+        libraries = [metadata.version(name) for name in ("torch", "torchvision")]
+        return digest([source_digest(*shared, *self.sources), libraries])
+
+
+IMPLEMENTATIONS = {
+    "repro": Implementation(
+        "ours", "repro.engine.ours:Ours", (PACKAGE / "model", PACKAGE / "engine", PACKAGE / "data/images.py")
+    ),
+    "mmdet": Implementation(
+        "MMDetection",
+        "baselines.mmdetection.side:MMDetection",
+        (Path(baselines.mmdetection.config.__file__).parent,),
+        modules=("mmdet", "mmcv", "mmengine"),
+        how_to_install='Run `pip install ".[mmdet]"` in the checkout, or leave it out with `--impl repro`.',
+        caveat=baselines.mmdetection.config.caveat,
+    ),
+}
+
+
+def implementation(name: str) -> Implementation:
+    if name not in IMPLEMENTATIONS:
+        raise unknown("implementation", name, IMPLEMENTATIONS)
+    return IMPLEMENTATIONS[name]
