@@ -21,6 +21,8 @@ from repro.model.roi_head import Objects
 from repro.model.rpn import AnchorSamples
 from repro.recipe import Recipe
 
+_SLOTS = 32  # samples per level are rounded up to this, since each new shape costs a kernel its compilation
+
 
 class Batches(Dataset[Batch]):
     """Indexed by a list of views that share a canvas."""
@@ -66,10 +68,13 @@ class Batches(Dataset[Batch]):
         level, cells, *rest = (np.concatenate(column) for column in zip(*per_image, strict=True))
         group = self.recipe.train.images_per_loss
         weights = 1 / np.reshape(counts, (-1, group)).sum(axis=1, dtype=np.float32)[cells[:, 0] // group]
-        by_level = np.argsort(level, kind="stable")
+        # A level's spare slots hold -1: the last sample's boxes, and the cell and weight of zero appended here.
+        per_level = [np.flatnonzero(level == k) for k in range(len(self.recipe.rpn.levels))]
+        slots = [np.pad(own, (0, -len(own) % _SLOTS), constant_values=-1) for own in per_level]
+        order, cells, weights = np.concatenate(slots), np.pad(cells, ((0, 1), (0, 0))), np.append(weights, 0)
         return AnchorSamples(
-            {number: torch.from_numpy(cells[level == k]) for k, number in enumerate(self.recipe.rpn.levels)},
-            *(torch.from_numpy(column[by_level]) for column in (*rest, weights)),
+            {number: torch.from_numpy(cells[own]) for number, own in zip(self.recipe.rpn.levels, slots, strict=True)},
+            *(torch.from_numpy(column[order]) for column in (*rest, weights.astype(np.float32))),
         )
 
     def _objects(self, view: View) -> Objects:

@@ -62,7 +62,7 @@ class Probe:
         self._record("replay anchors", image, index)
 
         # The batch holds them level by level in the order drawn; the trace lists them by anchor number.
-        mine = (torch.cat(list(samples.cells.values()))[:, 0] == slot) & samples.positive
+        mine = (torch.cat(list(samples.cells.values()))[:, 0] == slot) & samples.positive & (samples.weights > 0)
         positives = index[objects >= 0]
         in_batch = positives[np.argsort(self.batches.match(view)[0].places(positives).level, kind="stable")]
         self._record("targets", image, encode(samples.anchors[mine], samples.objects[mine])[np.argsort(in_batch)])

@@ -4,11 +4,13 @@ M5 = lateral(C5)      Mk = lateral(Ck) + upsample(Mk+1)      Pk = output(Mk)    
 """
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.model.patches import Window
+from repro.model.patches import Window, convolve
 from repro.recipe import TOP_LEVEL
 
 
@@ -50,25 +52,23 @@ class FPN(nn.Module):
             if source in merged:
                 patch = window.take(merged[source])
             else:
-                above = window.parents().take(merged[source + 1]) if self._descends_to(source) else None
-                patch = self._join(source, window.take(features[source]), above)
-            inside, conv = window.inside(features[source]), self.output[str(source)]
-            smoothed = F.conv2d(patch * inside, conv.get_parameter("weight"), conv.get_parameter("bias"), spacing)
-            patches[level] = smoothed * inside[..., 1:-1:spacing, 1:-1:spacing]
+                terms = [window.parents().take(merged[source + 1])] if self._descends_to(source) else []
+                if str(source) in self.lateral:
+                    terms.append(convolve(self.lateral[str(source)], window.take(features[source])))
+                patch = reduce(torch.add, terms)
+            inside = window.inside(features[source])
+            smoothed = convolve(self.output[str(source)], patch * inside, stride=spacing)
+            patches[level] = smoothed * inside[:, 1:-1:spacing, 1:-1:spacing]
         return patches
 
     def _merged(self, features: dict[int, Tensor], down_to: int) -> dict[int, Tensor]:
         merged: dict[int, Tensor] = {}
         for level in range(self.top, down_to - 1, -1):
-            size = features[level].shape[-2:]
-            above = F.interpolate(merged[level + 1], size, mode="nearest") if self._descends_to(level) else None
-            merged[level] = self._join(level, features[level], above)
+            terms = [self.lateral[str(level)](features[level])] if str(level) in self.lateral else []
+            if self._descends_to(level):
+                terms.append(F.interpolate(merged[level + 1], features[level].shape[-2:], mode="nearest"))
+            merged[level] = reduce(Tensor.add_, terms)
         return merged
 
     def _descends_to(self, level: int) -> bool:
         return self.top_down and level < self.top
-
-    def _join(self, level: int, feature: Tensor, above: Tensor | None) -> Tensor:
-        if above is None:
-            return self.lateral[str(level)](feature)
-        return self.lateral[str(level)](feature).add_(above) if str(level) in self.lateral else above

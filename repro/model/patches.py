@@ -1,9 +1,10 @@
-"""Small square patches of a feature map, cut out around chosen cells."""
+"""Small square patches of a feature map, and convolutions evaluated on them alone. Channels come last."""
 
 from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 
 class Window(NamedTuple):
@@ -25,19 +26,40 @@ class Window(NamedTuple):
         return Window(self.image, self.row // 2, self.column // 2)
 
     def inside(self, feature: Tensor) -> Tensor:
-        """[S, 1, side, side] False where a convolution over `feature` would read its zero padding."""
+        """[S, side, side, 1] Zero where a convolution over `feature` would read its padding, and one elsewhere."""
         height, width = feature.shape[-2:]
-        return ((self.row >= 0) & (self.row < height) & (self.column >= 0) & (self.column < width))[:, None]
+        inside = (self.row >= 0) & (self.row < height) & (self.column >= 0) & (self.column < width)
+        return inside[..., None].to(feature.dtype)
 
     def take(self, feature: Tensor) -> Tensor:
-        """[S, C, side, side] from `feature` [N, C, H, W]. Cells outside repeat the edge."""
+        """[S, side, side, C] from `feature` [N, C, H, W]. Cells outside repeat the edge."""
         _, channels, height, width = feature.shape
         index = (self.image * height + self.row.clamp(0, height - 1)) * width + self.column.clamp(0, width - 1)
-        cells = feature.permute(0, 2, 3, 1).reshape(-1, channels)  # no copy when channels-last
-        return cells.index_select(0, index.flatten()).view(*index.shape, channels).permute(0, 3, 1, 2)
+        return F.embedding(index, feature.permute(0, 2, 3, 1).reshape(-1, channels))  # no copy when channels-last
 
 
 def cut_patches(features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[int, Tensor]:
-    """{level: [S, C, 3, 3]} The zero-padded neighbourhood of each cell."""
+    """{level: [S, 3, 3, C]} The zero-padded neighbourhood of each cell."""
     windows = {level: Window.around(centres, radius=1) for level, centres in cells.items()}
     return {k: window.take(features[k]) * window.inside(features[k]) for k, window in windows.items()}
+
+
+def convolve(conv: nn.Module, patches: Tensor, stride: int = 1) -> Tensor:
+    """[S, side, side, C] through `conv` with no padding, as one matrix product."""
+    weight = conv.get_parameter("weight")
+    count, side, _, channels = patches.shape
+    kernel, outputs = weight.shape[-1], (side - weight.shape[-1]) // stride + 1
+    if kernel not in (1, side):  # lay out each output cell's inputs in a row
+        cells = torch.arange(count * side * side, device=patches.device).view(count, side, side)
+        patches = F.embedding(cells.unfold(1, kernel, stride).unfold(2, kernel, stride), patches.flatten(0, 2))
+    rows = patches.reshape(-1, kernel * kernel * channels)
+    product = linear(rows, weight.permute(0, 2, 3, 1).flatten(1), conv.get_parameter("bias"))
+    return product.view(count, outputs, outputs, len(weight))
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`F.linear`. On a CPU, PyTorch's 1x1 convolution reaches twice the speed of its matrix product on some chips."""
+    if rows.device.type != "cpu" or not len(rows):
+        return F.linear(rows, weight, bias)
+    as_image = rows[None, None].permute(0, 3, 1, 2)
+    return F.conv2d(as_image, weight[:, None, None].permute(0, 3, 1, 2), bias).permute(0, 2, 3, 1).flatten(0, 2)

@@ -10,6 +10,7 @@ from torchvision.ops import box_iou
 from repro.data.geometry import Size
 from repro.model.backbone import stage
 from repro.model.boxes import best_after_nms, decode, encode, widened
+from repro.model.patches import linear
 from repro.model.roi_pooling import RoiPooling
 from repro.recipe import Recipe
 
@@ -55,7 +56,9 @@ class RoiHead(nn.Module):
         if self.settings.head == "conv5":
             hidden = self.layer4(pooled.contiguous(memory_format=torch.channels_last)).mean(dim=(2, 3))
         else:
-            hidden = self.fc2(self.fc1(pooled.flatten(1)).relu()).relu()
+            hidden = pooled.flatten(1)
+            for layer in (self.fc1, self.fc2):
+                hidden = linear(hidden, layer.weight, layer.bias).relu()
         return widened(self.classes(hidden)), widened(self.offsets(hidden)).unflatten(1, (-1, 4))
 
     def sample(self, proposals: Tensor, objects: Objects) -> RoiSamples:

@@ -1,7 +1,7 @@
 """The region proposal network: its loss at the sampled anchors, and proposals from all of them."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from repro.data.geometry import Size
 from repro.model.anchors import AnchorGrid
 from repro.model.boxes import best_after_nms, decode, encode, widened
+from repro.model.patches import convolve, linear
 from repro.recipe import Recipe
 
 
@@ -21,21 +22,32 @@ class AnchorSamples(NamedTuple):
     positive: Tensor  # [S] bool
     anchors: Tensor  # [S, 4]
     objects: Tensor  # [S, 4] the box to predict; a negative's own
-    weights: Tensor  # [S] one over the number of samples in its group of images
+    weights: Tensor  # [S] one over the number of samples in its group of images; zero for a spare slot
 
 
 class Head(nn.Module):
     def __init__(self, channels: int, anchors_per_cell: int) -> None:
         super().__init__()
-        self.hidden = nn.Conv2d(channels, channels, 3)
+        self.hidden = nn.Conv2d(channels, channels, 3, padding=1)
         self.objectness = nn.Conv2d(channels, anchors_per_cell, 1)
         self.offsets = nn.Conv2d(channels, 4 * anchors_per_cell, 1)
 
-    def forward(self, feature: Tensor, padding: int) -> tuple[Tensor, Tensor]:
-        """[N, C, H, W] to logits [N, cells * A] and offsets [N, cells * A, 4]."""
-        hidden = F.conv2d(feature, self.hidden.weight, self.hidden.bias, padding=padding).relu_()
-        logits, offsets = (widened(conv(hidden)).permute(0, 2, 3, 1) for conv in (self.objectness, self.offsets))
-        return logits.flatten(1), offsets.unflatten(3, (-1, 4)).flatten(1, 3)
+    def forward(self, feature: Tensor) -> tuple[Tensor, Tensor]:
+        """A whole map [N, C, H, W] to logits [N, H * W * A] and offsets [N, H * W * A, 4]."""
+        return self._outputs(self.hidden(feature).permute(0, 2, 3, 1))
+
+    def at_cells(self, patches: Tensor) -> tuple[Tensor, Tensor]:
+        """Patches [S, 3, 3, C] to the logits [S, A] and offsets [S, A, 4] of their middle cells."""
+        return self._outputs(convolve(self.hidden, patches))
+
+    def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        rows = hidden.relu().flatten(0, 2)
+        logits, offsets = (
+            widened(linear(rows, conv.weight.flatten(1), conv.get_parameter("bias")))
+            for conv in (self.objectness, self.offsets)
+        )
+        anchors = hidden.shape[1] * hidden.shape[2] * logits.shape[1]
+        return logits.view(-1, anchors), offsets.view(-1, anchors, 4)
 
 
 class RPN(nn.Module):
@@ -46,16 +58,13 @@ class RPN(nn.Module):
         names = ["shared"] if recipe.rpn.shared_head else map(str, recipe.rpn.levels)
         self.heads = nn.ModuleDict({name: Head(recipe.head_channels, per_cell) for name in names})
 
-    def head(self, level: int) -> nn.Module:
-        return self.heads["shared" if self.settings.shared_head else str(level)]
+    def head(self, level: int) -> Head:
+        return cast(Head, self.heads["shared" if self.settings.shared_head else str(level)])
 
     def losses(self, patches: dict[int, Tensor], samples: AnchorSamples) -> dict[str, Tensor]:
-        """The loss, from the 3x3 patch [S, C, 3, 3] around each sampled cell: all that the head sees there."""
-        if self.settings.shared_head:
-            logits, offsets = self.heads["shared"](torch.cat(list(patches.values())), padding=0)
-        else:
-            outputs = [self.head(level)(patch, padding=0) for level, patch in patches.items()]
-            logits, offsets = (torch.cat(column) for column in zip(*outputs, strict=True))
+        """The loss, from the 3x3 patch [S, 3, 3, C] around each sampled cell: all that the head sees there."""
+        outputs = [self.head(level).at_cells(patch) for level, patch in patches.items()]
+        logits, offsets = (torch.cat(column) for column in zip(*outputs, strict=True))
         sampled = torch.arange(len(logits), device=logits.device), samples.shapes
         logits, offsets = logits[sampled], offsets[sampled]
 
@@ -80,7 +89,7 @@ class RPN(nn.Module):
 
         per_level = []
         for level, anchors in zip(rpn.levels, _anchors(self.recipe, canvas, finest.device), strict=True):
-            logits, offsets = self.head(level)(features[level], padding=1)
+            logits, offsets = self.head(level)(features[level])
             # Stable, unlike `topk`: of equal scores, which upsampling makes common, the first anchor wins.
             logits, best = (one[:, :candidates] for one in logits.sort(descending=True, stable=True))
             offsets = offsets.take_along_dim(best[..., None], dim=1)

@@ -14,8 +14,10 @@ from rich.markup import escape
 from repro.files import PACKAGE, write_text
 from repro.runs.job import JOB, OUTCOME, WORKER_OUTPUT, Job, Outcome
 
-# glibc would give each large tensor back to the kernel and fault it in again on the next step.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+# By default glibc gives each large tensor back to the kernel, and faults it in again on the next step. These
+# keep it instead, in huge pages, and switch off the small-block caches that would fragment what is kept.
+_MALLOC = ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
+_KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
 
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
