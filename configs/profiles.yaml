@@ -13,27 +13,28 @@ smoke:  # proves that everything runs; downloads nothing and learns nothing
     rpn: {test_proposals: 100}
 
 demo:
-  seconds_per_step: {rpn: 0.3, fast: 0.5, joint: 0.6}
+  seconds_per_step: {rpn: 0.2, fast: 0.25, joint: 0.3}
   settings:
-    input: {short_side: 160, long_side: 267, object_scale: 0.25, train_images: 256, val_images: 64}
+    input: {short_side: 192, long_side: 320, object_scale: 0.5, train_images: 256, val_images: 64}
     backbone: {depth: 18}
     rpn: {train_proposals: 300}
     roi: {samples: 32}
-    train: {steps: 120, batch: 4, rate: 0.005, warmup_steps: 20}
+    train: {steps: 220, batch: 2, rate: 0.02, warmup_steps: 30}
   detector_settings:
-    rpn: {test_proposals: 300}
+    rpn: {test_proposals: 100}
+    train: {steps: 120, rate: 0.005}
 
 quick:
-  seconds_per_step: {rpn: 0.8, fast: 0.6, joint: 0.8}
+  seconds_per_step: {rpn: 0.4, fast: 0.6, joint: 0.7}
   settings:
     input: {short_side: 320, long_side: 533, object_scale: 0.5, train_images: 800, val_images: 500}
     backbone: {depth: 18}
     rpn: {train_proposals: 1000}
     roi: {samples: 128}
-    train: {steps: 200, batch: 4, rate: 0.0025, warmup_steps: 30}
+    train: {steps: 200, batch: 2, rate: 0.005, warmup_steps: 30}
   detector_settings:
     rpn: {test_proposals: 300}
-    train: {steps: 400, batch: 2, rate: 0.005, warmup_steps: 50}
+    train: {steps: 400, decay_at: [0.75], warmup_steps: 50}
 
 full:  # the recipe as it stands
   seconds_per_step: {rpn: 35, fast: 45, joint: 55}

@@ -78,7 +78,7 @@ def optimiser_config(recipe: Recipe) -> Config:
         "milestones": [step * per_step for step in train.decay_steps],
         "gamma": 0.1,
     }
-    schedulers: list[Config] = [{**decay, "by_epoch": False}]
+    schedulers: list[Config] = [{**decay, "by_epoch": False, "end": max(train.steps, 1) * per_step}]
     if train.warmup_steps > 1:
         # Only the rate at a step's last iteration is used, so the ramp runs between those.
         span = {"begin": per_step - 1, "end": train.warmup_steps * per_step}

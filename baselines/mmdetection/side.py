@@ -13,9 +13,10 @@ import mmdet
 import mmengine
 import numpy as np
 import torch
-from mmdet.registry import DATASETS
+from mmdet.registry import DATASETS, MODELS
 from mmengine.dataset import pseudo_collate
 from mmengine.hooks import Hook
+from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -34,12 +35,12 @@ from repro.files import write_text
 
 
 class MMDetection:
-    def __init__(self, setup: Setup, train: Source, val: Source) -> None:
-        self.setup = setup
-        config = runner_config(setup, train)
-        write_text(setup.folder / "mmdetection" / "config.json", json.dumps(config, indent=1) + "\n")
-        self.runner = _RunnerOnDevice.on(setup.device, config)
-        self.model = self.runner.model
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.model_config = setup, model_config(setup.recipe, setup.class_count)
+        if setup.recipe.has_roi_head and setup.recipe.roi.pooling == "align":
+            self.model_config["roi_head"]["bbox_roi_extractor"]["roi_layer"]["use_torchvision"] = not operators.COMPILED
+        init_default_scope("mmdet")
+        self.model = MODELS.build(mmengine.ConfigDict(self.model_config)).to(setup.device)
         self.model.init_weights = lambda: None  # the job decides the starting weights
         tune(self.model, setup)
 
@@ -49,11 +50,11 @@ class MMDetection:
 
     def train(self, source: Source, start: State, journal: Journal) -> None:
         copy_into(self.tensors(), start.weights)
-        self.runner.register_hook(_JournalHook(self.setup, self.tensors(), start, journal), priority="HIGHEST")
-        # Start the sampler and the count at the resumed step, where MMEngine would load and drop every batch.
-        self.runner._train_dataloader["sampler"]["first_step"] = start.step
-        self.runner._train_loop["max_iters"] -= start.step * _iterations_per_step(self.setup)
-        self.runner.train()
+        config = {"model": self.model_config, **training_config(self.setup, source, start.step)}
+        write_text(self.setup.folder / "mmdetection" / "config.json", json.dumps(config, indent=1) + "\n")
+        runner = _Runner(**{**mmengine.ConfigDict(config), "model": self.model})
+        runner.register_hook(_JournalHook(self.setup, self.tensors(), start, journal), priority="HIGHEST")
+        runner.train()
 
     def predict(self, source: Source, for_training: bool = False) -> Iterator[Found]:
         recipe, model = self.setup.recipe, self.model.eval()
@@ -77,21 +78,19 @@ class MMDetection:
         return {**versions, "operators": "compiled mmcv" if operators.COMPILED else "torchvision"}
 
 
-def runner_config(setup: Setup, train: Source) -> Config:
-    recipe = setup.recipe
-    model, optimiser = model_config(recipe, setup.class_count), optimiser_config(recipe)
-    if recipe.has_roi_head and recipe.roi.pooling == "align":
-        model["roi_head"]["bbox_roi_extractor"]["roi_layer"]["use_torchvision"] = not operators.COMPILED
+def training_config(setup: Setup, train: Source, first_step: int) -> Config:
+    recipe, optimiser = setup.recipe, optimiser_config(setup.recipe)
+    # A resumed run counts from its checkpoint. MMEngine's own way is to load and drop every earlier batch.
+    optimiser["train_cfg"]["max_iters"] -= first_step * _iterations_per_step(setup)
     if setup.tuned:
         optimiser["optim_wrapper"]["optimizer"]["fused"] = True
     return {
         "default_scope": "mmdet",
         "work_dir": str(setup.folder / "mmdetection"),
-        "model": model,
         **optimiser,
         "train_dataloader": {
             "dataset": dataset_config(recipe, train.file, train.proposals, training=True),
-            "sampler": {"type": "PlannedSampler", "recipe": recipe.model_dump_json()},
+            "sampler": {"type": "PlannedSampler", "recipe": recipe.model_dump_json(), "first_step": first_step},
             "batch_size": recipe.train.images_per_loss,
             "num_workers": setup.loader_workers,
             "pin_memory": setup.on_cuda and setup.tuned,
@@ -104,18 +103,11 @@ def runner_config(setup: Setup, train: Source) -> Config:
     }
 
 
-class _RunnerOnDevice(Runner):
-    """The stock Runner takes any GPU it sees, and writes its config out as Python source."""
-
-    device = "cpu"
-
-    @classmethod
-    def on(cls, device: str, config: Config) -> Any:
-        cls.device = device
-        return cls.from_cfg(mmengine.Config(config, format_python_code=False))
+class _Runner(Runner):
+    """The stock Runner moves the model to any GPU it sees, and writes its config out as Python source."""
 
     def wrap_model(self, _: Any, model: Any) -> Any:
-        return model.to(self.device)
+        return model
 
     def dump_config(self) -> None: ...
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -69,7 +69,7 @@ def align_classes(split: Split, classes: Sequence[str], class_ids: Sequence[str]
     if repeated := [name for name in used if Counter(classes)[name] > 1]:
         raise InputError(f"Classes are matched by name, and several are called {listing(repeated)}.")
     if strangers := [name for name in used if name not in classes]:
-        raise InputError(f"The validation split has classes that training does not: {listing(strangers)}.")
+        raise InputError(f"The validation split has classes that were not trained on: {listing(strangers)}.")
     own_ids = dict(zip(split.classes.tolist(), split.class_ids.tolist(), strict=True))
     return split.with_classes(classes, [own_ids.get(*pair) for pair in zip(classes, class_ids, strict=True)])
 
@@ -89,19 +89,29 @@ def checked_fingerprint(*splits: Split) -> str:
             if field.name != "files":  # moving the folder changes nothing
                 fingerprint.update(getattr(split, field.name).tobytes())
         for file, (height, width) in zip(split.files.tolist(), split.sizes.tolist(), strict=True):
-            try:
-                size, tail = _inspect(Path(file))
-            except (OSError, ValueError, Image.DecompressionBombError) as error:
-                problems.append(f"\n  {file}: {getattr(error, 'strerror', None) or 'not a readable image'}")
-                continue
-            fingerprint.update(tail)
-            if size != (width, height):
-                problems.append(f"\n  {file}: is {size[0]}x{size[1]}, but annotated as {width}x{height}")
-            elif width * height > MAX_IMAGE_PIXELS:
-                problems.append(f"\n  {file}: has more than the limit of {MAX_IMAGE_PIXELS:,} pixels")
+            if problem := image_problem(Path(file), (width, height), fingerprint.update):
+                problems.append(f"\n  {file}: {problem}")
     if problems:
         raise InputError(f"{len(problems)} images cannot be used:{listing(problems, 20)}")
     return fingerprint.hexdigest()[:10]
+
+
+def image_problem(
+    path: Path, declared: tuple[int, int] | None = None, hash_into: Callable[[bytes], None] = lambda _: None
+) -> str | None:
+    """What its header shows to be wrong with an image, whose width and height may have been declared."""
+    try:
+        size, tail = _inspect(path)
+    except Image.DecompressionBombError:
+        size, tail = (MAX_IMAGE_PIXELS, 2), b""
+    except (OSError, ValueError) as error:
+        return getattr(error, "strerror", None) or "not a readable image"
+    hash_into(tail)
+    if size[0] * size[1] > MAX_IMAGE_PIXELS:
+        return f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
+    if declared and size != declared:
+        return f"is {size[0]}x{size[1]}, but annotated as {declared[0]}x{declared[1]}"
+    return None
 
 
 def _inspect(path: Path) -> tuple[tuple[int, int], bytes]:

@@ -13,7 +13,8 @@ from repro.data.split import Array
 from repro.files import cache_folder, digest, source_digest, write_text
 
 IMAGE_COUNTS = {"train2017": 256, "val2017": 64}
-IMAGE_SIZES = [(480, 640), (480, 640), (427, 640), (640, 480)]
+# Half of COCO's sides, with objects as large in pixels as COCO's: a small network input still resolves them.
+IMAGE_SIZES = [(240, 320), (240, 320), (214, 320), (320, 240)]
 
 
 def _polygon(corners: int, dent: float = 1.0) -> Array:
@@ -65,20 +66,23 @@ def _draw_scene(height: int, width: int, rng: np.random.Generator) -> tuple[Arra
     frame = np.array([width, height])
     blotches = rng.integers(70, 170, (6, 8, 3), dtype=np.uint8)
     pixels = cv2.resize(blotches, (width, height), interpolation=cv2.INTER_CUBIC)
-    for _ in range(25):  # clutter: strokes that are no object
+    for _ in range(12):  # clutter: strokes that are no object
         stroke = rng.uniform(0, frame) + rng.normal(0, 40, (3, 2)).cumsum(axis=0)
         colour = rng.integers(30, 220, 3).tolist()
-        cv2.polylines(pixels, [stroke.astype(np.int32)], False, colour, int(rng.integers(1, 5)), cv2.LINE_AA)
+        cv2.polylines(pixels, [stroke.astype(np.int32)], False, colour, int(rng.integers(1, 4)), cv2.LINE_AA)
 
-    objects = []
-    sides = np.clip(rng.lognormal(np.log(62), 0.85, 1 + rng.poisson(6)), 12, 400)
+    objects, taken = [], np.zeros((height, width), dtype=bool)
+    sides = np.clip(rng.lognormal(np.log(58), 0.8, 1 + rng.poisson(6)), 12, 180)
     for side in np.sort(sides)[::-1]:  # large ones first, so that none hides a smaller one
         stretch = np.exp(rng.normal(0, 0.28))
-        extent = np.minimum(np.round([side / stretch, side * stretch]), frame - 2)
-        corner = rng.integers(0, frame - extent)
+        extent = np.minimum(np.round([side / stretch, side * stretch]), frame - 2).astype(np.int64)
+        # Objects overlap, but seldom so much that one is lost.
+        spots = rng.integers(0, frame - extent, (8, 2))
+        corner = spots[np.argmin([taken[y : y + extent[1], x : x + extent[0]].sum() for x, y in spots])]
+        taken[corner[1] : corner[1] + extent[1], corner[0] : corner[0] + extent[0]] = True
         label = int(rng.integers(len(OUTLINES)))
         outline = np.round(corner + list(OUTLINES.values())[label] * (extent - 1)).astype(np.int32)
-        cv2.fillPoly(pixels, [outline], rng.permutation([255, 0, rng.integers(256)]).tolist(), cv2.LINE_AA)
+        cv2.fillPoly(pixels, [outline], rng.permutation([255, 0, int(rng.integers(256))]).tolist(), cv2.LINE_AA)
         cv2.polylines(pixels, [outline], True, (20, 20, 20), 1, cv2.LINE_AA)
         # Half the box, about what a COCO mask covers, decides the size bucket.
         box = {"bbox": [*corner.tolist(), *extent.tolist()], "area": float(extent.prod() / 2)}

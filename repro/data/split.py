@@ -114,7 +114,7 @@ class Detections(_Arrays):
         order = np.lexsort((-scores, images))
         return cls(images[order], xywh[order], scores[order], labels[order].astype(np.int64))
 
-    def as_coco(self, image_ids: Sequence[str], class_ids: Sequence[str]) -> list[dict[str, Any]]:
+    def as_coco(self, image_ids: Iterable[str], class_ids: Iterable[str]) -> list[dict[str, Any]]:
         """COCO result records that carry the user's own ids, given as JSON text."""
         image_of, class_of = [json.loads(id_) for id_ in image_ids], [json.loads(id_) for id_ in class_ids]
         columns = (self.images.tolist(), self.labels.tolist(), self.xywh.tolist(), self.scores.tolist())

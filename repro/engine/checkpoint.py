@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -38,19 +38,28 @@ def save_model(path: Path, card: ModelCard, state: State) -> None:
         save_file({name: values.detach().cpu().contiguous() for name, values in tensors.items()}, partial, metadata)
 
 
-def load_model(path: Path) -> tuple[ModelCard, State]:
+def load_card(path: Path) -> ModelCard:
     try:
         with safe_open(path, "pt") as file:
-            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
         if int(metadata["fpn_repro_format"]) > FORMAT:
             raise InputError(f"{path} was written by a newer fpn-repro. Upgrade to open it.")
-        card = ModelCard.model_validate_json(metadata["card"])
-    except (OSError, SafetensorError, KeyError, ValidationError) as error:
+        return ModelCard.model_validate_json(metadata["card"])
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+    except (SafetensorError, KeyError, ValueError) as error:
         raise InputError(
-            f"{path} is not a model file of fpn-repro ({error}). `fpn-repro weights import` converts MMDetection's."
+            f"{path} is damaged, or is not a model file of fpn-repro. "
+            "`fpn-repro weights import` converts MMDetection's."
         ) from error
+
+
+def load_model(path: Path) -> tuple[ModelCard, State]:
+    card = load_card(path)
+    with safe_open(path, "pt") as file:
+        tensors, step = {name: file.get_tensor(name) for name in file.offset_keys()}, int(file.metadata()["step"])
     momentum = {name.removeprefix(_MOMENTUM): tensors.pop(name) for name in list(tensors) if _MOMENTUM in name}
-    return card, State(tensors, momentum, int(metadata["step"]))
+    return card, State(tensors, momentum, step)
 
 
 def check_fit(weights: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], origin: Path) -> None:

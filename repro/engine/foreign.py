@@ -22,13 +22,14 @@ class _Inert:
 def read_foreign(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors of a .safetensors or PyTorch file, and MMDetection's `meta` if it has one."""
     try:
-        content = load_file(path) if path.suffix == ".safetensors" else _unpickle_tensors(path)
+        content: Any = load_file(path) if path.suffix == ".safetensors" else _unpickle_tensors(path)
         tensors = content.get("state_dict", content)
+        meta = content.get("meta")
         return {
             name.removeprefix("module."): values
             for name, values in tensors.items()
             if isinstance(values, Tensor) and not name.endswith("num_batches_tracked")
-        }, content.get("meta", {})
+        }, meta if isinstance(meta, dict) else {}
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except Exception as error:  # unpickling a damaged file can raise nearly anything

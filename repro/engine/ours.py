@@ -16,7 +16,7 @@ from repro.engine.train import train
 
 
 class Ours:
-    def __init__(self, setup: Setup, train: Source, val: Source) -> None:
+    def __init__(self, setup: Setup) -> None:
         self.setup, self.model = setup, build_model(setup)
 
     def tensors(self) -> dict[str, Tensor]:

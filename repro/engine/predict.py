@@ -10,7 +10,7 @@ from repro.model.detector import Batch, Detector
 
 def build_model(setup: Setup) -> Detector:
     model = Detector(setup.recipe, setup.class_count).to(setup.device, setup.dtype)
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def find(model: Detector, setup: Setup, batch: Batch, original: Size, for_training: bool = False) -> Found:

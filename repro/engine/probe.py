@@ -73,10 +73,10 @@ class Probe:
         def recorded(proposals: Tensor, objects: Objects) -> RoiSamples:
             image, rois = self.in_pass[len(self.roi_orders)], sample(proposals, objects)
             # Foreground, then background, each by candidate number.
-            order = (rois.index + (rois.labels == head.class_count) * len(objects.lottery)).argsort()
+            order = (rois.candidates + (rois.labels == head.class_count) * len(objects.lottery)).argsort()
             self.roi_orders.append(order)
             self._record("replay proposals", image, proposals)
-            self._record("replay rois", image, rois.index)
+            self._record("replay rois", image, rois.candidates)
             self._record("training proposals", image, proposals)
             self._record("RoI labels", image, rois.labels[order])
             self._record("RoI targets", image, rois.targets[order])

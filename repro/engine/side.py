@@ -61,7 +61,7 @@ class Setup:
 class Side(Protocol):
     """Weights are exchanged under our names, and answers are raw: the harness does all scoring."""
 
-    def __init__(self, setup: Setup, train: Source, val: Source) -> None: ...
+    def __init__(self, setup: Setup) -> None: ...
 
     def tensors(self) -> dict[str, Tensor]:
         """The live parameters and BN statistics."""
@@ -77,6 +77,11 @@ class Side(Protocol):
 
     def environment(self) -> dict[str, str]:
         """Anything more that the run's record should say."""
+
+
+def set_exact_float32() -> None:
+    """PyTorch would let cuDNN compute "fp32" convolutions in TF32."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def copy_into(tensors: dict[str, Tensor], weights: dict[str, Tensor]) -> None:

@@ -49,7 +49,7 @@ def _ties_broken(side: Side) -> AbstractContextManager[Any]:
     the last bit of rounding would decide which box survives NMS."""
     outputs = {id(tensor) for name, tensor in side.tensors().items() if name.startswith("pyramid.output.")}
 
-    def add_noise(module: nn.Module, _: Any, maps: Tensor) -> Tensor | None:
+    def add_noise(module: nn.Module, _: Any, maps: Tensor) -> Any:
         if id(getattr(module, "weight", None)) not in outputs:
             return None
         return maps + 1e-7 * torch.rand(maps.shape, generator=torch.Generator().manual_seed(0)).to(maps)

@@ -14,7 +14,7 @@ from repro.data.dataset import open_dataset
 from repro.data.proposals import scattered_boxes, write_proposals
 from repro.data.split import Detections
 from repro.engine.weights import backbone_file
-from repro.errors import InputError, RunError
+from repro.errors import InputError
 from repro.files import digest, file_digest
 from repro.harness.options import Options
 from repro.metrics.summary import Summary, scorer_version, summarise
@@ -89,7 +89,7 @@ class Experiment:
 
     def job(self, impl: str, action: Action, recipe: Recipe, seed: int, **more: Any) -> Job:
         implementation(impl).caveat(recipe)
-        settings = {
+        settings: dict[str, Any] = {
             "device": self.device,
             "precision": self.options.precision,
             "checkpoint_seconds": self.options.checkpoint_seconds,
@@ -187,8 +187,7 @@ class Experiment:
             summary=self._score(run) if has_predictions else None,
         )
         record.save(run.folder)
-        if outcome.error:
-            raise (InputError if outcome.exit_status == 2 else RunError)(f"{run.label}: {outcome.error}")
+        outcome.check(run.label)
         scores = list(record.summary.scores.items())[:2] if record.summary else []
         shown = "".join(f", {name} {value:.1f}" for name, value in scores if value is not None)
         messages.print(f"Finished {run.label}{shown}.")

@@ -4,7 +4,7 @@ training and prediction code, in 64 bits so that a difference is one of function
 import math
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +14,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from repro.catalog import Catalog
+from repro.data.plan import Plan
 from repro.engine.side import Trace
-from repro.errors import RunError, UnsupportedError
+from repro.errors import UnsupportedError
 from repro.harness.experiment import Experiment
 from repro.harness.options import Options
 from repro.runs.implementations import implementation
-from repro.runs.job import TRACE, Outcome
+from repro.runs.job import TRACE
 from repro.runs.launcher import Launch, launch
 
 TOLERANCE = 1e-4
@@ -89,38 +90,41 @@ def choose_rows(catalog: Catalog, names: Sequence[str]) -> list[str]:
     return list({catalog.recipe(name): name for name in reversed(rows)}.values())[::-1]
 
 
-def check_parity(
-    options: Options, rows: Sequence[str], launcher: Callable[[Sequence[Launch]], list[Outcome]] = launch
-) -> list[Parity]:
+def check_parity(options: Options, rows: Sequence[str]) -> list[Parity]:
     implementation("mmdet").check_installed()
     with tempfile.TemporaryDirectory(prefix="fpn-repro-parity-") as scratch:
         options = replace(options, overrides=[*_SETTINGS, *options.overrides], precision="fp64", out=Path(scratch))
         experiment = Experiment(options, rows)
-        return [_check_row(experiment, row, launcher) for row in rows]
+        return [_check_row(experiment, row) for row in rows]
 
 
-def _check_row(experiment: Experiment, row: str, launcher: Callable[[Sequence[Launch]], list[Outcome]]) -> Parity:
+def _check_row(experiment: Experiment, row: str) -> Parity:
     recipe, folder = experiment.catalog.recipe(row), experiment.out / row
+    seed = max(range(8), key=lambda one: _kinds_of_flip(Plan(experiment.dataset.train, recipe, one)))
     proposals = folder if recipe.task == "fast" else None
     try:
-        theirs = experiment.job("mmdet", "trace", recipe, 0, proposals=proposals, replay=folder / "repro" / TRACE)
+        theirs = experiment.job("mmdet", "trace", recipe, seed, proposals=proposals, replay=folder / "repro" / TRACE)
     except UnsupportedError as error:
         return Parity(row, [], skipped=str(error))
-    ours = experiment.job("repro", "trace", recipe, 0, proposals=proposals)
+    ours = experiment.job("repro", "trace", recipe, seed, proposals=proposals)
     if proposals:
         experiment.write_stand_in_proposals(recipe, folder)
 
     launches = [
         Launch(f"row {row}, {implementation(job.impl).title}", job, folder / job.impl) for job in (ours, theirs)
     ]
-    for one, outcome in zip(launches, launcher(launches), strict=True):
-        if outcome.error:
-            raise RunError(f"{one.label}: {outcome.error}")
+    for one, outcome in zip(launches, launch(launches), strict=True):
+        outcome.check(one.label)
     files = [one.folder / TRACE for one in launches]
     differences = compare(*map(load_file, files))
     for file in files:
         file.unlink()  # hundreds of megabytes each
     return Parity(row, differences)
+
+
+def _kinds_of_flip(plan: Plan) -> int:
+    """Stages are compared on the first step, which should therefore hold both mirrored and plain images."""
+    return len({view.flip for group in plan.groups(0) for view in group})
 
 
 def compare(ours: Trace, theirs: Trace) -> list[Difference]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from repro.data.scenes import generated_scenes
-from repro.errors import InputError, RunError, unknown
+from repro.errors import InputError, unknown
 from repro.files import write_text
 from repro.harness.experiment import Experiment
 from repro.harness.options import Options
@@ -76,8 +76,7 @@ def measure(options: Options, workload: Workload, impls: Sequence[str]) -> Throu
                 job = experiment.job(side, "time", recipe, repeat, tuned=tuned, proposals=proposals)
                 folder = experiment.out / f"{impl}-{repeat}"
                 [outcome] = launch([Launch(f"{impl}, repeat {repeat + 1}", job, folder)])
-                if outcome.error:
-                    raise RunError(f"{impl}: {outcome.error}")
+                outcome.check(impl)
                 seconds = sum(entry["seconds"] for entry in read_log(folder)[WARM_UP_STEPS:])
                 rates[impl].append(workload.batch * workload.steps / seconds)
                 messages.print(f"{impl}, repeat {repeat + 1}: {rates[impl][-1]:.3f} images/s")

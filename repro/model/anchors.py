@@ -44,7 +44,8 @@ class AnchorGrid:
     def places(self, index: Array) -> Places:
         level = np.searchsorted(self.starts, index, side="right") - 1
         cell, shape = np.divmod(index - self.starts[level], self.per_cell)
-        return Places(level, *np.divmod(cell, self.columns[level]), shape)
+        row, column = np.divmod(cell, self.columns[level])
+        return Places(level, row, column, shape)
 
     def index(self, places: Places) -> Array:
         level, row, column, shape = places

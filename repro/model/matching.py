@@ -62,7 +62,7 @@ def sample_anchors(matches: Matches, settings: Rpn, rng: np.random.Generator) ->
     chosen = rng.permutation(len(matches.positives))[: int(settings.samples * settings.positive_fraction)]
     wanted, total = settings.samples - len(chosen), len(matches.not_negative)
     # This many distinct anchors must include enough negatives, which saves listing them all.
-    drawn = rng.choice(total, min(total, wanted + np.count_nonzero(matches.not_negative)), replace=False)
+    drawn = rng.choice(total, min(total, wanted + int(np.count_nonzero(matches.not_negative))), replace=False)
     negatives = drawn[~matches.not_negative[drawn]][:wanted]
     anchors = np.concatenate([matches.positives[chosen], negatives])
     return anchors, np.concatenate([matches.objects[chosen], np.full(len(negatives), -1)])

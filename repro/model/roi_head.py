@@ -26,7 +26,7 @@ class Objects(NamedTuple):
 class RoiSamples(NamedTuple):
     """The R regions that one image's loss reads, foreground first."""
 
-    index: Tensor  # [R] among the objects followed by the proposals
+    candidates: Tensor  # [R] their numbers, among the objects followed by the proposals
     boxes: Tensor  # [R, 4]
     labels: Tensor  # [R] K for background
     targets: Tensor  # [R, 4] zero for background

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from repro.errors import InputError, RunError
 from repro.recipe import Recipe
 
 JOB = "job.json"
@@ -37,7 +38,7 @@ class Job(BaseModel, frozen=True):
     seed: int
     device: str
     precision: Precision
-    train_split: Path
+    train_split: Path | None
     val_split: Path
     imagenet: Path | None = None
     start_from: Path | None = None  # a model file
@@ -53,3 +54,7 @@ class Outcome(BaseModel, frozen=True):
     error: str | None = None
     exit_status: int = 0
     environment: dict[str, str] = {}
+
+    def check(self, label: str) -> None:
+        if self.error:
+            raise (InputError if self.exit_status == InputError.exit_status else RunError)(f"{label}: {self.error}")

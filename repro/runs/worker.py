@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file, save_file
 
 from repro.data.proposals import write_proposals
 from repro.data.split import Detections, Found
 from repro.engine.checkpoint import ModelCard, State, check_fit, load_model, save_model
 from repro.engine.journal import Journal
-from repro.engine.side import Setup, Side, Source, copy_into
+from repro.engine.side import Setup, Side, Source, copy_into, set_exact_float32
 from repro.engine.trace import trace_side
 from repro.engine.weights import starting_weights
 from repro.errors import ReproError
@@ -35,11 +34,12 @@ class Work:
         self.sources = {
             name: Source(file, proposals_file(job.proposals, name) if job.proposals else None)
             for name, file in (("train", job.train_split), ("val", job.val_split))
+            if file
         }
-        split = self.sources["train"].split
+        split = next(iter(self.sources.values())).split
         self.card = ModelCard(recipe=job.recipe, classes=split.classes.tolist(), class_ids=split.class_ids.tolist())
         setup = Setup(job.recipe, len(split.classes), job.seed, job.device, job.precision, job.tuned, folder)
-        self.side: Side = pkgutil.resolve_name(implementation(job.impl).side)(setup, **self.sources)
+        self.side: Side = pkgutil.resolve_name(implementation(job.impl).side)(setup)
         self.shapes = {name: tensor.shape for name, tensor in self.side.tensors().items()}
         self.journal = Journal(folder, self.card, job.checkpoint_seconds, self._report_step)
 
@@ -71,9 +71,10 @@ class Work:
     def propose(self) -> None:
         self._load(self.job.start_from)
         rpn = self.job.recipe.rpn
-        for name, count in (("train", rpn.train_proposals), ("val", rpn.test_proposals)):
+        for name, source in self.sources.items():
+            count = rpn.train_proposals if name == "train" else rpn.test_proposals
             boxes = (found.boxes for found in self._found(name))
-            write_proposals(proposals_file(self.folder, name), self.sources[name].split, boxes, count)
+            write_proposals(proposals_file(self.folder, name), source.split, boxes, count)
 
     def trace(self) -> None:
         self.journal.resume()
@@ -103,8 +104,7 @@ class Work:
 
 def do_job(folder: Path, report: Report) -> Outcome:
     job = Job.model_validate_json((folder / names.JOB).read_bytes())
-    # PyTorch would let cuDNN compute "fp32" convolutions in TF32.
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    set_exact_float32()
     try:
         work = Work(job, folder, report)
         getattr(work, job.action)()

@@ -1,0 +1,50 @@
+"""The Python interface: train, evaluate and predict, and the network's parts as plain modules."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from repro.catalog import Catalog
+from repro.data.split import Found
+from repro.errors import ReproError
+from repro.harness import single
+from repro.harness.options import Options
+from repro.harness.predict import Predictor
+from repro.metrics.recall import Scores
+from repro.model.backbone import ResNet
+from repro.model.fpn import FPN
+from repro.model.rpn import RPN
+from repro.recipe import Recipe
+
+__all__ = ["FPN", "RPN", "Found", "Predictor", "ReproError", "ResNet", "evaluate", "load_recipe", "train"]
+
+
+def load_recipe(row: str = "1c", recipe: str = "paper", profile: str = "full", settings: Sequence[str] = ()) -> Recipe:
+    """The resolved settings of one row. `settings` are written as for `--set`."""
+    return Catalog.load(recipe, profile, settings).recipe(row)
+
+
+def train(
+    data: str | Path | None = None,
+    *,
+    row: str = "joint",
+    recipe: str = "1x",
+    profile: str | None = None,
+    settings: Sequence[str] = (),
+    seed: int = 0,
+    device: str = "auto",
+    out: str | Path | None = None,
+) -> single.Trained:
+    """Train one model, or reuse the finished run. Returns its `weights` file, `proposer` file and `scores`."""
+    options = Options(_path(data), recipe, profile, settings, device=device, out=_path(out))
+    return single.train(options, row, "repro", seed)
+
+
+def evaluate(
+    weights: str | Path, data: str | Path | None = None, *, proposer: str | Path | None = None, device: str = "auto"
+) -> Scores:
+    """A model's scores on the validation split. A Fast R-CNN also needs the RPN that proposes for it."""
+    return single.evaluate(Options(_path(data), device=device), Path(weights), _path(proposer), "repro").scores
+
+
+def _path(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(path)

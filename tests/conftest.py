@@ -1,0 +1,74 @@
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from repro import cli
+from repro.files import write_text
+from repro.harness import experiment, parity, single, throughput
+from repro.runs.job import JOB
+from repro.runs.worker import do_job
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["FPN_REPRO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("FPN_REPRO_TEST_DATA"):
+        pytest.skip("set FPN_REPRO_TEST_DATA to the folder of real test data")
+    return Path(os.environ["FPN_REPRO_TEST_DATA"])
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Does jobs in this process, which saves importing PyTorch for each and lets a test plant faults."""
+    jobs = []
+
+    def launch(launches):
+        outcomes = []
+        for _, job, folder in launches:
+            jobs.append(job)
+            write_text(folder / JOB, job.model_dump_json())
+            outcomes.append(do_job(folder, lambda *_: None))
+        return outcomes
+
+    for harness in (experiment, parity, single, throughput):
+        monkeypatch.setattr(harness, "launch", launch)
+    return jobs
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def command(launched, monkeypatch, capsys, tmp_path):
+    """Runs `fpn-repro` in this process, from an empty folder. Text is split at spaces; paths are not."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*parts):
+        arguments = [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+        monkeypatch.setattr(sys, "argv", ["fpn-repro", *arguments])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return Result(ended.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,127 @@
+"""The training route against the dense one, which prediction uses, and folded BN against torchvision's ResNet."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from helpers import TABLE_1, recipe_of, write_split
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from repro.data.plan import View
+from repro.engine.loader import Batches
+from repro.engine.predict import build_model
+from repro.engine.side import Setup
+from repro.engine.weights import starting_weights
+from repro.model.backbone import ResNet
+from repro.model.boxes import best_after_nms, decode, encode
+from repro.model.fpn import FPN
+
+
+def seeded(model):
+    model.load_state_dict(starting_weights({name: one.shape for name, one in model.state_dict().items()}, 0, None))
+    return model
+
+
+def dense_rpn_losses(model, batch):
+    """Runs the pyramid and the head over whole maps, then reads the sampled anchors one by one."""
+    features = model.backbone(model.normalise(batch))
+    features = model.pyramid(features) if model.pyramid else features
+    samples, logits, offsets = batch.anchor_samples, [], []
+    shapes = iter(samples.shapes.tolist())
+    for level, cells in samples.cells.items():
+        head = model.rpn.head(level)
+        hidden = head.hidden(features[level]).relu()
+        all_logits, all_offsets = head.objectness(hidden), head.offsets(hidden)
+        for (image, row, column), shape in zip(cells.tolist(), shapes, strict=False):
+            logits.append(all_logits[image, shape, row, column])
+            offsets.append(all_offsets[image, 4 * shape : 4 * shape + 4, row, column])
+    logits, offsets = torch.stack(logits), torch.stack(offsets)
+    class_loss = -F.logsigmoid(torch.where(samples.positive, logits, -logits))
+    error = (offsets - encode(samples.anchors, samples.objects)).abs()
+    box_loss = torch.where(error < 1 / 9, 4.5 * error**2, error - 1 / 18).sum(dim=1) * samples.positive
+    return {"rpn_class": class_loss @ samples.weights.double(), "rpn_box": box_loss @ samples.weights.double()}
+
+
+def gradients(model, losses):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.autograd.grad(sum(losses.values()), trained, allow_unused=True, materialize_grads=True)
+
+
+CORNERS = [(0, 0, 9, 9), (151, 0, 9, 9), (0, 87, 9, 9), (140, 70, 20, 26), (0, 0, 160, 96), (20, 10, 70, 60)]
+SCENES = {
+    "objects at the borders": ([(96, 160, CORNERS), (96, 130, CORNERS[::2])], (96, 160)),
+    "odd sizes": ([(65, 97, [(60, 30, 37, 35)]), (33, 70, [(1, 2, 30, 30)])], (96, 160)),
+    "one image with no objects": ([(96, 96, []), (90, 96, [(9, 9, 50, 60)])], (96, 96)),
+    "no objects at all": ([(32, 40, []), (40, 32, [])], (64, 64)),
+}
+
+
+@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("row", [*TABLE_1, "head-per-level", "p2-p5", "joint"])
+def test_loss_and_gradients_are_those_of_the_dense_path(row, scene, tmp_path):
+    images, canvas = SCENES[scene]
+    recipe = recipe_of(row, "backbone.train_norms=true")
+    model = seeded(build_model(Setup(recipe, 2, precision="fp64")))
+    views = [View(index, image[:2], canvas, entropy=(index,)) for index, image in enumerate(images)]
+    batch = Batches(recipe, write_split(tmp_path, images), None, training=True)[views]
+
+    fast = {name: loss for name, loss in model(batch).items() if name.startswith("rpn")}
+    dense = dense_rpn_losses(model, batch)
+
+    torch.testing.assert_close(fast, dense, rtol=1e-9, atol=0)
+    for ours, expected in zip(gradients(model, fast), gradients(model, dense), strict=True):
+        assert (ours - expected).abs().max() <= 1e-9 * expected.abs().max()
+    assert dense["rpn_class"] > 0.1
+
+
+@settings(max_examples=25)
+@given(
+    st.integers(1, 21),
+    st.integers(1, 21),
+    st.sampled_from([(True, True), (True, False), (False, True)]),
+    st.sampled_from([(2, 3, 4, 5, 6), (2,), (3, 4), (5, 6)]),
+)
+def test_patches_equal_the_whole_pyramid_at_every_cell_of_any_size(height, width, paths, levels):
+    torch.manual_seed(0)
+    fpn = FPN(dict.fromkeys(range(2, 6), 3), 4, levels, lateral=paths[0], top_down=paths[1]).double()
+    features = {2 + k: torch.randn(2, 3, -(-height // 2**k), -(-width // 2**k)).double() for k in range(4)}
+    maps = fpn(features)
+    cells = {level: torch.ones_like(values[:, 0]).nonzero() for level, values in maps.items()}
+
+    for level, patches in fpn.patches(features, cells).items():
+        expected = F.unfold(maps[level], 3, padding=1).unflatten(1, (4, 3, 3)).permute(0, 4, 2, 3, 1).flatten(0, 1)
+        torch.testing.assert_close(patches, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("depth", [18, 50, 101])
+def test_folded_backbone_is_torchvisions_resnet(depth):
+    ours = ResNet(recipe_of("1c", f"backbone.depth={depth}", profile="full").backbone)
+    weights = starting_weights({f"backbone.{name}": one.shape for name, one in ours.state_dict().items()}, 0, None)
+    ours.load_state_dict({name.removeprefix("backbone."): values for name, values in weights.items()})
+    theirs = torchvision.models.get_model(f"resnet{depth}").eval()
+    assert theirs.load_state_dict(ours.state_dict(), strict=False).missing_keys == ["fc.weight", "fc.bias"]
+    images = torch.randn(1, 3, 45, 70, generator=torch.Generator().manual_seed(0)).double()
+
+    with torch.no_grad():
+        expected = torch.nn.Sequential(*list(theirs.double().children())[:-2])(images)
+        assert (ours.double()(images)[5] - expected).abs().max() < 1e-9 * expected.abs().max()
+
+
+@given(st.integers(0, 10**6), st.integers(0, 300), st.integers(1, 40))
+def test_stopping_nms_early_keeps_the_same_boxes(seed, total, count):
+    rng = np.random.default_rng(seed)
+    corners = torch.from_numpy(rng.uniform(0, rng.choice([3, 30]), (total, 2)))
+    boxes, scores = torch.cat([corners, corners + 20], dim=1), torch.from_numpy(rng.random(total))
+    groups = torch.from_numpy(rng.integers(0, 3, total))
+
+    expected = torchvision.ops.batched_nms(boxes, scores, groups, 0.7)[:count]
+    assert best_after_nms(boxes, scores, groups, 0.7, count).tolist() == expected.tolist()
+
+
+def test_decoding_undoes_encoding():
+    anchors, boxes = torch.tensor([[10.0, 20, 50, 40]]), torch.tensor([[20.0, 10, 100, 50]])
+    offsets = encode(anchors, boxes)
+    torch.testing.assert_close(offsets, torch.tensor([[0.75, 0, np.log(2), np.log(2)]], dtype=torch.float32))
+    torch.testing.assert_close(decode(anchors, offsets, (45, 200)), torch.tensor([[20.0, 10, 100, 45]]))
