@@ -13,16 +13,16 @@ smoke:  # proves that everything runs; downloads nothing and learns nothing
     rpn: {test_proposals: 100}
 
 demo:
-  seconds_per_step: {rpn: 0.2, fast: 0.25, joint: 0.3}
+  seconds_per_step: {rpn: 0.15, fast: 0.25, joint: 0.3}
   settings:
     input: {short_side: 192, long_side: 320, object_scale: 0.5, train_images: 256, val_images: 64}
     backbone: {depth: 18}
     rpn: {train_proposals: 300}
     roi: {samples: 32}
-    train: {steps: 220, batch: 2, rate: 0.02, warmup_steps: 30}
+    train: {steps: 260, batch: 2, rate: 0.01, warmup_steps: 60}
   detector_settings:
     rpn: {test_proposals: 100}
-    train: {steps: 120, rate: 0.005}
+    train: {steps: 120, rate: 0.005, warmup_steps: 30}
 
 quick:
   seconds_per_step: {rpn: 0.4, fast: 0.6, joint: 0.7}
@@ -34,7 +34,7 @@ quick:
     train: {steps: 200, batch: 2, rate: 0.005, warmup_steps: 30}
   detector_settings:
     rpn: {test_proposals: 300}
-    train: {steps: 400, decay_at: [0.75], warmup_steps: 50}
+    train: {steps: 400, warmup_steps: 50}
 
 full:  # the recipe as it stands
   seconds_per_step: {rpn: 35, fast: 45, joint: 55}

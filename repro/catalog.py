@@ -53,6 +53,7 @@ class Catalog:
     """The user's choice of recipe, profile and overrides, ready to be applied to any row."""
 
     recipe_name: str
+    base_name: str
     profile_name: str
     base: RecipeFile  # a built-in recipe
     custom: RecipeFile  # the user's file, or an empty one
@@ -74,7 +75,7 @@ class Catalog:
         rows = {name: Row(**row) for name, row in _built_in_rows().items()} | custom.rows
         _check_row_links(rows)
         base, scale = _read_recipe(built_in[base_name]), Profile(**profiles[profile])
-        return cls(Path(recipe).stem, profile, base, custom, scale, _parse_overrides(overrides), rows)
+        return cls(Path(recipe).stem, base_name, profile, base, custom, scale, _parse_overrides(overrides), rows)
 
     def row(self, name: str) -> Row:
         if name not in self.rows:
@@ -114,6 +115,13 @@ class Catalog:
         """The settings that the user changed."""
         layer = reduce(_merge, [self.custom.settings, self.custom.detector_settings, self.overrides])
         return {f"{section}.{key}": value for section in layer for key, value in layer[section].items()}
+
+    @property
+    def is_whole_protocol(self) -> bool:
+        """A built-in recipe at full scale, with at most the ImageNet weights exchanged."""
+        changed = self.changes.keys() - {"backbone.weights", "backbone.style"}
+        rows_replaced = self.custom.rows.keys() & _built_in_rows().keys()
+        return self.profile_name == "full" and not changed and not rows_replaced
 
 
 def setting_names(layer: Layer) -> Iterator[str]:

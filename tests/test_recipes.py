@@ -113,3 +113,16 @@ def test_bad_settings_are_refused_before_any_work(flags, message, command, launc
     result = command("reproduce rpn --profile smoke", flags)
     assert (result.status, launched) == (2, [])
     assert message in result.err
+
+
+@pytest.mark.parametrize(
+    ("profile", "overrides", "whole"),
+    [
+        ("full", [], True),
+        ("full", ["backbone.weights=msra.pth", "backbone.style=msra"], True),
+        ("full", ["train.steps=3"], False),
+        ("quick", [], False),
+    ],
+)
+def test_only_the_whole_protocol_compares_with_published_numbers(profile, overrides, whole):
+    assert Catalog.load("paper", profile, overrides).is_whole_protocol == whole

@@ -14,7 +14,7 @@ def comparison(ours, theirs, comparable=False):
         summaries = [Summary(scores={"AR1000": score}, curves={}, scorer="") for score in scores]
         return Cell({seed: (Record.model_construct(summary=one), Path()) for seed, one in enumerate(summaries)})
 
-    context = Context.model_construct(recipe="paper", comparable=comparable)
+    context = Context.model_construct(base_recipe="paper", comparable=comparable)
     return Comparison(1, True, context, [Line("1c", "FPN", {"repro": cell(ours), "mmdet": cell(theirs)})])
 
 

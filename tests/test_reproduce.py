@@ -95,6 +95,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(impl
     assert result.status == 1
     assert f"not finite at step {good_steps + 1} (rpn_" in result.err
     assert read_record(folder).status == "failed"
+    assert "failed" in result.out
     state = load_model(folder / "checkpoint.safetensors")[1]
     assert 1 <= state.step <= good_steps
     assert all(values.isfinite().all() for values in state.weights.values())

@@ -22,6 +22,10 @@ class State(NamedTuple):
     momentum: dict[str, Tensor]  # empty before the first step and in a finished model
     step: int  # how many are done
 
+    def is_finite(self) -> bool:
+        """A finite loss can still be followed by an update that overflows."""
+        return all(values.isfinite().all() for values in self.weights.values())
+
 
 class ModelCard(BaseModel, frozen=True):
     """What is needed, beside the weights, to use a model."""

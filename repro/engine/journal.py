@@ -50,7 +50,6 @@ class Journal:
         self._step_began = time.perf_counter()
 
     def save(self, state: State) -> None:
-        # A finite loss can still be followed by an update that overflows.
-        if all(values.isfinite().all() for values in state.weights.values()):
+        if state.is_finite():
             save_model(self.checkpoint, self.card, state)
         self._last_saved = time.perf_counter()

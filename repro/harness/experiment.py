@@ -14,7 +14,7 @@ from repro.data.dataset import open_dataset
 from repro.data.proposals import scattered_boxes, write_proposals
 from repro.data.split import Detections
 from repro.engine.weights import backbone_file
-from repro.errors import InputError
+from repro.errors import InputError, RunError
 from repro.files import digest, file_digest
 from repro.harness.options import Options
 from repro.metrics.summary import Summary, scorer_version, summarise
@@ -68,14 +68,13 @@ class Experiment:
             recipe=catalog.recipe_name,
             profile=catalog.profile_name,
             changes=catalog.changes,
-            departures=catalog.base.departures,
+            base_recipe=catalog.base_name,
+            departures={name: why for name, why in catalog.base.departures.items() if name not in catalog.changes},
             data=dataset.name,
             data_fingerprint=dataset.fingerprint,
             train_images=len(dataset.train),
             val_images=len(dataset.val),
-            comparable=dataset.is_coco
-            and catalog.profile_name == "full"
-            and not (catalog.changes or catalog.custom.rows),
+            comparable=dataset.is_coco and catalog.is_whole_protocol,
             device=self.device,
             precision=options.precision,
         )
@@ -83,6 +82,7 @@ class Experiment:
             cache(file_digest),
             cache(lambda impl: implementation(impl).code_digest()),
         )
+        self._failed: set[Path] = set()
         # Written every time: the fingerprint ignores where the images are, and they may have moved.
         dataset.train.save(self.splits["train"])
         dataset.val.save(self.splits["val"])
@@ -144,6 +144,8 @@ class Experiment:
 
     def complete(self, run: Run) -> Record:
         """The record of `run`, which is done first if need be, after the runs that it needs."""
+        if run.folder in self._failed:  # several rows may need it, and it would only fail again
+            raise RunError(f"{run.label} has failed.")
         if not run.finished():
             for needed in run.needs:
                 self.complete(needed)
@@ -187,6 +189,8 @@ class Experiment:
             summary=self._score(run) if has_predictions else None,
         )
         record.save(run.folder)
+        if outcome.error:
+            self._failed.add(run.folder)
         outcome.check(run.label)
         scores = list(record.summary.scores.items())[:2] if record.summary else []
         shown = "".join(f", {name} {value:.1f}" for name, value in scores if value is not None)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from repro.catalog import Catalog
-from repro.errors import InputError, RunError, UnsupportedError, unknown
+from repro.errors import InputError, RunError, UnsupportedError, listing, unknown
 from repro.harness.experiment import Experiment, Run
 from repro.harness.options import Options
 from repro.report.comparison import Cell, Comparison, Line
@@ -12,6 +12,7 @@ from repro.report.plots import write_plots
 from repro.report.tables import write_tables
 from repro.runs.implementations import IMPLEMENTATIONS, implementation
 from repro.runs.launcher import messages
+from repro.runs.record import read_record
 
 TABLE_1 = ("1c", "1a", "1b", "1d", "1e", "1f")  # the pyramid first: it is what people came for
 
@@ -104,12 +105,15 @@ def _cell(experiment: Experiment, row: str, impl: str, asked: bool, seeds: int) 
         started = any(experiment.out.glob(f"runs/{experiment.catalog.row(row).same_as or row}-{impl}-*"))
         runs = [experiment.run(row, impl, seed) for seed in range(seeds)] if started else []
     except UnsupportedError:
-        return Cell(unsupported=True)
+        return Cell(absence="ours only")
     except InputError:
         if asked:
             raise
         return Cell()  # the user's settings need not suit the rows that they left out
     cell.runs = {run.job.seed: (experiment.complete(run), run.folder) for run in runs if run.finished()}
+    if failed := [run.job.seed for run in runs if run.job.seed not in cell.runs and read_record(run.folder)]:
+        cell.absence = "failed"
+        cell.caveat = "; ".join(filter(None, [cell.caveat, f"seed {listing(failed)} failed"]))
     return cell
 
 

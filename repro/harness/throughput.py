@@ -20,7 +20,7 @@ from repro.runs.record import read_log
 
 CONTENDERS = {"repro": ("repro", True), "mmdet-stock": ("mmdet", False), "mmdet-tuned": ("mmdet", True)}
 ROWS = {"rpn": "1c", "fast": "2c", "faster": "joint"}
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = 3
 
 
 class Workload(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.model.patches import Window, convolve
+from repro.model.patches import Window, convolve, weight_and_bias
 from repro.recipe import TOP_LEVEL
 
 
@@ -54,10 +54,10 @@ class FPN(nn.Module):
             else:
                 terms = [window.parents().take(merged[source + 1])] if self._descends_to(source) else []
                 if str(source) in self.lateral:
-                    terms.append(convolve(self.lateral[str(source)], window.take(features[source])))
+                    terms.append(convolve(window.take(features[source]), *weight_and_bias(self.lateral[str(source)])))
                 patch = reduce(torch.add, terms)
             inside = window.inside(features[source])
-            smoothed = convolve(self.output[str(source)], patch * inside, stride=spacing)
+            smoothed = convolve(patch * inside, *weight_and_bias(self.output[str(source)]), stride=spacing)
             patches[level] = smoothed * inside[:, 1:-1:spacing, 1:-1:spacing]
         return patches
 

@@ -44,17 +44,19 @@ def cut_patches(features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[i
     return {k: window.take(features[k]) * window.inside(features[k]) for k, window in windows.items()}
 
 
-def convolve(conv: nn.Module, patches: Tensor, stride: int = 1) -> Tensor:
-    """[S, side, side, C] through `conv` with no padding, as one matrix product."""
-    weight = conv.get_parameter("weight")
-    count, side, _, channels = patches.shape
-    kernel, outputs = weight.shape[-1], (side - weight.shape[-1]) // stride + 1
-    if kernel not in (1, side):  # lay out each output cell's inputs in a row
-        cells = torch.arange(count * side * side, device=patches.device).view(count, side, side)
+def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor]:
+    return layer.get_parameter("weight"), layer.get_parameter("bias")
+
+
+def convolve(patches: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
+    """[S, H, W, C] through a convolution with no padding, as one matrix product."""
+    (count, height, width, _), kernel = patches.shape, weight.shape[-1]
+    if kernel > 1 and (height, width) != (kernel, kernel):  # lay out each output cell's inputs in a row
+        cells = torch.arange(count * height * width, device=patches.device).view(count, height, width)
         patches = F.embedding(cells.unfold(1, kernel, stride).unfold(2, kernel, stride), patches.flatten(0, 2))
-    rows = patches.reshape(-1, kernel * kernel * channels)
-    product = linear(rows, weight.permute(0, 2, 3, 1).flatten(1), conv.get_parameter("bias"))
-    return product.view(count, outputs, outputs, len(weight))
+    kernels = weight.permute(0, 2, 3, 1).flatten(1)
+    product = linear(patches.reshape(-1, kernels.shape[1]), kernels, bias)
+    return product.view(count, (height - kernel) // stride + 1, (width - kernel) // stride + 1, len(weight))
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

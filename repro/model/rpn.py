@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from repro.data.geometry import Size
 from repro.model.anchors import AnchorGrid
 from repro.model.boxes import best_after_nms, decode, encode, widened
-from repro.model.patches import convolve, linear
+from repro.model.patches import convolve, weight_and_bias
 from repro.recipe import Recipe
 
 
@@ -38,16 +38,14 @@ class Head(nn.Module):
 
     def at_cells(self, patches: Tensor) -> tuple[Tensor, Tensor]:
         """Patches [S, 3, 3, C] to the logits [S, A] and offsets [S, A, 4] of their middle cells."""
-        return self._outputs(convolve(self.hidden, patches))
+        return self._outputs(convolve(patches, *weight_and_bias(self.hidden)))
 
     def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        rows = hidden.relu().flatten(0, 2)
+        hidden = hidden.relu()
         logits, offsets = (
-            widened(linear(rows, conv.weight.flatten(1), conv.get_parameter("bias")))
-            for conv in (self.objectness, self.offsets)
+            widened(convolve(hidden, *weight_and_bias(conv))) for conv in (self.objectness, self.offsets)
         )
-        anchors = hidden.shape[1] * hidden.shape[2] * logits.shape[1]
-        return logits.view(-1, anchors), offsets.view(-1, anchors, 4)
+        return logits.flatten(1), offsets.unflatten(3, (-1, 4)).flatten(1, 3)
 
 
 class RPN(nn.Module):

@@ -22,7 +22,7 @@ class Cell:
 
     runs: dict[int, tuple[Record, Path]] = field(default_factory=dict)  # by seed
     caveat: str = ""
-    unsupported: bool = False
+    absence: str = "not run"  # what to say if there are no runs: also "failed" or "ours only"
 
     def values(self, metric: str) -> dict[int, float]:
         scores = {seed: record.summary.scores[metric] for seed, (record, _) in self.runs.items() if record.summary}
@@ -74,7 +74,7 @@ class Comparison:
 
     def published(self, line: Line) -> tuple[str, dict[str, float]]:
         """The source and its numbers. A recipe is compared only with results of that recipe."""
-        return _published().get((self.context.recipe, line.row), ("", {}))
+        return _published().get((self.context.base_recipe, line.row), ("", {}))
 
     def agreement(self, line: Line, other: str) -> Agreement | None:
         """Two sides agree within 2 points (0.5 at full scale on COCO), or two standard errors if that is more.

@@ -73,7 +73,7 @@ def _sources(comparison: Comparison, line: Line) -> Iterator[list[str]]:
             yield [
                 name,
                 *[""] * (len(comparison.metrics) + 2),
-                "ours only" if cell.unsupported else "not run",
+                cell.absence,
             ]
             continue
         seconds = statistics.fmean(record.train_seconds for record, _ in cell.runs.values())
@@ -136,7 +136,7 @@ def _csv_lines(comparison: Comparison) -> Iterator[list[object]]:
                 yield [
                     *row,
                     impl,
-                    "ours only" if cell.unsupported else "not run",
+                    cell.absence,
                     *setting,
                     *[None] * (len(metrics) + 2),
                 ]

@@ -18,6 +18,7 @@ class Context(BaseModel, frozen=True):
     """What all runs of one command share, as a report states it."""
 
     recipe: str
+    base_recipe: str  # the built-in one that it is or extends
     profile: str
     changes: dict[str, Any]  # settings that the user replaced
     departures: dict[str, str]  # of the recipe from the paper

@@ -18,7 +18,7 @@ from repro.engine.journal import Journal
 from repro.engine.side import Setup, Side, Source, copy_into, set_exact_float32
 from repro.engine.trace import trace_side
 from repro.engine.weights import starting_weights
-from repro.errors import ReproError
+from repro.errors import ReproError, RunError
 from repro.files import write_text
 from repro.runs import job as names
 from repro.runs.environment import describe_environment
@@ -47,6 +47,8 @@ class Work:
         if not (self.folder / names.WEIGHTS).exists():
             self.time()
             final = State(self.side.tensors(), {}, self.job.recipe.train.steps)
+            if not final.is_finite():
+                raise RunError(f"The weights are not finite after step {final.step}. Lower train.rate.")
             save_model(self.folder / names.WEIGHTS, self.card, final)
         self.journal.checkpoint.unlink(missing_ok=True)
         self.predict(self.folder / names.WEIGHTS)
