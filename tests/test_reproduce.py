@@ -59,7 +59,8 @@ def test_finished_runs_are_reused_and_tables_gather_earlier_rows(command, launch
 
     assert command(SMOKE, "--impl repro --json").json == first
     table = command(SMOKE, "--impl repro --rows a --set roi.samples=3").out
-    assert (len(launched), table.count("measured  ")) == (6, 6)
+    assert (len(launched), table.count("not run")) == (6, 6)  # MMDetection's
+    assert all(f"{run['AR1000']:.1f}" in table for run in first)
     assert "on generated scenes" in table
     command(SMOKE, "--impl repro --rows a --set train.rate=0.001")
     assert len(launched) == 7

@@ -25,7 +25,7 @@ def reproduce(
 ) -> None:
     """The paper's tables: ours beside MMDetection beside the published numbers."""
     from repro.harness import reproduce as harness
-    from repro.report.tables import as_grid
+    from repro.report.tables import for_terminal
 
     chosen = harness.choose_rows(options.catalog(), comma_list(rows), proposals=what == "rpn")
     result = harness.reproduce(options, chosen, comma_list(impl), seeds)
@@ -33,7 +33,7 @@ def reproduce(
         print_json(result.runs)
     else:
         for comparison in result.comparisons:
-            as_grid(comparison).show()
+            for_terminal(comparison).show()
     if result.failures or any(comparison.falls_short() for comparison in result.comparisons):
         raise typer.Exit(1)
 

@@ -15,7 +15,8 @@ from repro.data.split import Array, Detections, Split
 from repro.errors import InputError, listing
 from repro.files import read_json
 
-Id = int | str
+Text = Annotated[str, Field(max_length=1024)]
+Id = int | Text
 Box = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
 Pixels = Annotated[int, Field(gt=0, lt=1 << 31)]
 Parsed = TypeVar("Parsed")
@@ -23,7 +24,7 @@ Parsed = TypeVar("Parsed")
 
 class _Image(TypedDict):
     id: Id
-    file_name: NotRequired[str]
+    file_name: NotRequired[Text]
     width: Pixels
     height: Pixels
 
@@ -40,7 +41,7 @@ class _Annotation(TypedDict):
 
 class _Category(TypedDict):
     id: Id
-    name: NotRequired[str]
+    name: NotRequired[Id]  # converters often name a class by its number
 
 
 class _AnnotationFile(TypedDict):
@@ -72,7 +73,7 @@ def read_annotations(path: Path, image_folder: Path = Path()) -> Split:
         files=np.array([str(image_folder / one.get("file_name", "").replace("\\", "/")) for one in images]),
         image_ids=np.array([json.dumps(id_) for id_ in image_ids]),
         sizes=np.array([(image["height"], image["width"]) for image in images]),
-        classes=np.array([category.get("name", str(category["id"])) for category in categories]),
+        classes=np.array([str(category.get("name", category["id"])) for category in categories]),
         class_ids=np.array([json.dumps(id_) for id_ in class_ids]),
         images=owners[order],
         xywh=xywh[order],

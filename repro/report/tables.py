@@ -9,6 +9,7 @@ from repro.report.comparison import SHORTFALL_ALLOWED, Cell, Comparison, Line
 from repro.report.grid import Grid, csv_text, points
 from repro.runs.implementations import implementation
 
+_PUBLISHED = "published, on COCO"
 _TITLES = {
     1: "Table 1: RPN proposals",
     2: "Table 2: Fast R-CNN on fixed proposals",
@@ -32,6 +33,21 @@ def as_grid(comparison: Comparison) -> Grid:
         first, *rest = _sources(comparison, line)
         sections.append([[comparison.short(line.row), line.title, *first], *(["", "", *cells] for cells in rest)])
     return Grid(title(comparison), header, sections, list(_notes(comparison)), range(3, len(header) - 1))
+
+
+def for_terminal(comparison: Comparison) -> Grid:
+    """Fits 80 columns: a row's name gets a line of its own, and the remarks go below the table."""
+    sections, remarks, count = [], [], len(comparison.metrics)
+    for line in comparison.lines:
+        name = comparison.short(line.row)
+        sections.append([[f"({name}) {line.title}"]])
+        for source, *numbers, _, _, remark in _sources(comparison, line):
+            label = f"{source} (COCO)" if remark == _PUBLISHED else source
+            sections[-1].append([f" {label}", *(numbers if any(numbers) else [remark])])
+            if remark.startswith("measured; "):
+                remarks.append(f"({name}) {source}: {remark.removeprefix('measured; ')}")
+    header = ["", *comparison.metrics]
+    return Grid(title(comparison), header, sections, [*remarks, *_notes(comparison)], range(1, count + 1))
 
 
 def write_tables(comparison: Comparison, folder: Path) -> None:
@@ -66,7 +82,7 @@ def _sources(comparison: Comparison, line: Line) -> Iterator[list[str]]:
     source, published = comparison.published(line)
     if published:
         numbers = [f"{published[metric]:.1f}" if metric in published else "" for metric in comparison.metrics]
-        yield [source, *numbers, "", "", "published, on COCO"]
+        yield [source, *numbers, "", "", _PUBLISHED]
     for impl, cell in line.cells.items():
         name = implementation(impl).title
         if not cell.runs:
@@ -95,7 +111,7 @@ def _spread(cell: Cell, metric: str) -> str:
 def _remarks(comparison: Comparison, line: Line, impl: str) -> Iterator[str]:
     yield "measured"
     if impl != "repro" and (agreement := comparison.agreement(line, impl)):
-        verdict = "agree" if agreement.holds else "DIFFER"
+        verdict = "agrees" if agreement.holds else "DIFFERS"
         yield f"{verdict} (ours {agreement.difference:+.1f}, limit {agreement.allowed:.1f})"
     if (gap := comparison.gap_to_published(line, impl)) is not None:
         yield f"{'reproduced' if gap >= -SHORTFALL_ALLOWED else 'NOT REPRODUCED'} ({gap:+.1f})"

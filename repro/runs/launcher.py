@@ -46,6 +46,7 @@ def launch(launches: Sequence[Launch]) -> list[Outcome]:
         _show_progress(worker, launches)
     except BaseException:
         worker.terminate()
+        messages.print("Stopping. The same command carries on from here.")
         raise
     finally:
         worker.communicate()
