@@ -41,11 +41,11 @@
 3c: {table: 3, title: FPN, same_as: 2c}
 
 # Table 5: sharing features in four steps. Steps 1 and 2 are rows 1c and 2c.
-5a: {table: 5, title: "ResNet-50, unshared", same_as: 2c}
+5a: {table: 5, title: unshared, same_as: 2c}
 5b-rpn: {start_from: 2c, settings: &heads_only {train: {frozen_trunk: true}}}
 5b:
   table: 5
-  title: ResNet-50, shared
+  title: shared
   task: fast
   start_from: 2c
   proposals_from: 5b-rpn

@@ -12,11 +12,12 @@ from helpers import coco_file, write_json
 from repro.engine.checkpoint import load_model
 from repro.runs.record import read_log
 
-TRAIN = [sys.executable, "-m", "repro", *["train", "--profile", "smoke", "--row", "1b", "--out", ".", "--json", "--set", "train.steps=150"]]
+TRAIN = "-m repro train --profile smoke --row 1b --out . --json --set train.steps=150"
 
 
 def start(folder):
-    return subprocess.Popen(TRAIN, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    command = [sys.executable, *TRAIN.split()]
+    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])

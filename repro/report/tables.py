@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from repro.files import write_text
 from repro.report.comparison import SHORTFALL_ALLOWED, Cell, Comparison, Line
@@ -127,12 +128,19 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         f"Measured on {context.data}: {context.train_images} training and {context.val_images} validation images, "
         f"recipe {context.recipe}, {context.precision}" + (f", {hardware}." if hardware else ".")
     )
+    if scales := sorted({_scale(record.settings) for record in records}):
+        yield f"Trained with {'; '.join(scales)}."
     if context.changes:
         yield ("Changed settings: " + ", ".join(f"{name}={value}" for name, value in context.changes.items()) + ".")
     matching = "AR is by best-pair matching. " * comparison.proposals
     yield f"{matching}± is the standard deviation over seeds. Agreement is judged on {comparison.headline}."
     if not context.comparable and any(comparison.published(line)[1] for line in comparison.lines):
         yield "Published numbers come from the whole schedule on COCO, so the measured ones do not compare with them."
+
+
+def _scale(settings: dict[str, Any]) -> str:
+    depth, side, train = settings["backbone"]["depth"], settings["input"]["short_side"], settings["train"]
+    return f"ResNet-{depth} at short side {side}, for {train['steps']} steps of {train['batch']} images"
 
 
 def _departures(comparison: Comparison) -> str:
