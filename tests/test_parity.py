@@ -28,7 +28,7 @@ def test_every_stage_agrees(row, recipe, launched):
     result = differences(row, recipe=recipe)
 
     assert result.first_failure is None
-    stages = {"joint": RPN | ROI, "fast": ROI, "rpn": RPN | {"proposals"}}[recipe_of(row).task]
+    stages = {"joint": RPN | ROI, "fast": ROI, "rpn": RPN | {"proposals", "training proposals"}}[recipe_of(row).task]
     assert {one.stage for one in result.differences} >= TRUNK | stages
 
 
@@ -64,7 +64,7 @@ def test_the_32_bit_kernels_that_training_uses_agree_too(row, launched, monkeypa
     job = parity.Experiment.job
     monkeypatch.setattr(parity.Experiment, "job", lambda *given, **more: job(*given, **more, precision="fp32"))
     # Near ties rank differently in 32 bits, and an update is lost in the rounding of its weight.
-    checked = [one for one in differences(row).differences if one.stage not in ("proposals", "weights")]
+    checked = [one for one in differences(row).differences if one.stage not in {*parity.BOX_SETS, "weights"}]
     assert {job.precision for job in launched} == {"fp32"}
     assert [one for one in checked if not one.passed] == []
 

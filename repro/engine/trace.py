@@ -20,10 +20,12 @@ def trace_side(
 ) -> Trace:
     trace: Trace = {}
     copy_into(side.tensors(), start.weights)
+    # An RPN alone also stores proposals for a Fast R-CNN to train on, with settings of their own.
+    stages = {"detections": False} if recipe.has_roi_head else {"proposals": False, "training proposals": True}
     with _ties_broken(side):
-        for image, found in enumerate(side.predict(val)):
-            stage = "detections" if recipe.has_roi_head else "proposals"
-            trace[f"{stage}/{image}"] = torch.from_numpy(np.column_stack(found))
+        for stage, for_training in stages.items():
+            for image, found in enumerate(side.predict(val, for_training)):
+                trace[f"{stage}/{image}"] = torch.from_numpy(np.column_stack(found))
 
     def record_gradients(*_: Any) -> None:
         for name, tensor in side.tensors().items():

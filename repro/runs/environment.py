@@ -22,7 +22,7 @@ def choose_device(name: str) -> str:
 
 def describe_environment(device: str) -> dict[str, str]:
     threads = torch.get_num_threads()
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # only recent versions of PyTorch have it
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # new in recent PyTorch
     processor = f"{capabilities.get('cpu_name', platform.machine())}, {threads} threads"
     return {
         "hardware": processor if device == "cpu" else torch.cuda.get_device_name(device),
