@@ -12,10 +12,12 @@ from helpers import coco_file, write_json
 from repro.engine.checkpoint import load_model
 from repro.runs.record import read_log
 
-TRAIN = "-m repro train --profile smoke --row 1b --out . --json --set train.steps=150"
+TRAIN = "-m repro train --profile smoke --row 1b --out . --json --set train.steps=300"
 
 
 def start(folder):
+    # A shell starts background jobs with Ctrl-C ignored, and children inherit that unless it is handled.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     command = [sys.executable, *TRAIN.split()]
     return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
@@ -32,12 +34,12 @@ def test_a_signal_saves_the_step_and_two_commands_then_finish_one_run(stop, tmp_
     [folder] = tmp_path.glob("runs/*")
     done = read_log(folder)
     assert (first.returncode, "Traceback" in message) == (130, False)
-    assert load_model(folder / "checkpoint.safetensors")[1].step == len(done) < 150
+    assert load_model(folder / "checkpoint.safetensors")[1].step == len(done) < 300
 
     results = [json.loads(one.communicate()[0]) for one in [start(tmp_path), start(tmp_path)]]
     assert results[0] == results[1]
     assert read_log(folder)[: len(done)] == done
-    assert [entry["step"] for entry in read_log(folder)] == list(range(1, 151))
+    assert [entry["step"] for entry in read_log(folder)] == list(range(1, 301))
 
 
 def test_scoring_does_not_import_pytorch(tmp_path):
