@@ -106,6 +106,14 @@ def test_any_colour_mode_gives_rgb(mode, kind, tmp_path):
     np.testing.assert_allclose(read_image(str(tmp_path / "é.jpg")), np.array(picture.convert("RGB")), atol=3)
 
 
+def test_a_truncated_image_is_named_and_never_read_in_part(tmp_path):
+    Image.effect_noise((64, 64), 50).save(tmp_path / "cut.jpg")
+    whole = (tmp_path / "cut.jpg").read_bytes()
+    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(InputError, match=r"cut\.jpg is damaged"):
+        read_image(str(tmp_path / "cut.jpg"))
+
+
 def test_generated_scenes_repeat_and_spread_like_coco(tmp_path, monkeypatch):
     first = open_dataset(None, INPUT)
     monkeypatch.setenv("FPN_REPRO_CACHE", str(tmp_path))

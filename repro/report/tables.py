@@ -43,7 +43,7 @@ def for_terminal(comparison: Comparison) -> Grid:
         name = comparison.short(line.row)
         sections.append([[f"({name}) {line.title}"]])
         for source, *numbers, _, _, remark in _sources(comparison, line):
-            label = f"{source} (COCO)" if remark == _PUBLISHED else source
+            label = "published (COCO)" if remark == _PUBLISHED else source
             sections[-1].append([f" {label}", *(numbers if any(numbers) else [remark])])
             if remark.startswith("measured; "):
                 remarks.append(f"({name}) {source}: {remark.removeprefix('measured; ')}")
