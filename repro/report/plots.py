@@ -71,11 +71,13 @@ def _scores(comparison: Comparison) -> Figure:
     for metric, axes in zip(metrics, panels, strict=True):
         options = {"hue": "side", "hue_order": _SIDES, "palette": "colorblind", "legend": axes is panels[-1]}
         sns.barplot(frame.astype({metric: float}), x=metric, y="row", errorbar="sd", ax=axes, **options)
-        for bars in axes.containers:
-            axes.bar_label(bars, fmt="%.1f", label_type="center", color="white")  # type: ignore[arg-type]
+        for bar in (bar for bars in axes.containers for bar in bars):
+            # In a column beside the panel, where neither a short bar nor an error bar hides the number.
+            place = {"transform": axes.get_yaxis_transform(), "va": "center", "color": bar.get_facecolor()}
+            axes.text(1.02, bar.get_center()[1], f"{bar.get_width():.1f}", **place)
         axes.set(ylabel=None)
     panels[-1].tick_params(labelleft=False)
-    _legend_beside(panels[-1])
+    _legend_beside(panels[-1], gap=0.12)
     return figure
 
 
@@ -117,6 +119,6 @@ def _losses(comparison: Comparison) -> Figure:
     return figure
 
 
-def _legend_beside(axes: Axes) -> None:
+def _legend_beside(axes: Axes, gap: float = 0) -> None:
     if axes.get_legend():
-        sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1), frameon=False)
+        sns.move_legend(axes, "upper left", bbox_to_anchor=(1 + gap, 1), frameon=False)
