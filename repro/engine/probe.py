@@ -53,7 +53,7 @@ class Probe:
 
     def _record_anchors(self, samples: AnchorSamples, slot: int, image: int) -> None:
         view = self.views[image]
-        matches = self.batches.match(view)[2]
+        grid, _, matches = self.batches.match(view)
         labels = -matches.not_negative.astype(np.int64)
         labels[matches.positives] = matches.objects + 1
         self._record("anchors", image, AnchorGrid(self.recipe, view.canvas).all_boxes())
@@ -64,7 +64,7 @@ class Probe:
         # The batch holds them level by level in the order drawn; the trace lists them by anchor number.
         mine = (torch.cat(list(samples.cells.values()))[:, 0] == slot) & samples.positive & (samples.weights > 0)
         positives = index[objects >= 0]
-        in_batch = positives[np.argsort(self.batches.match(view)[0].places(positives).level, kind="stable")]
+        in_batch = positives[np.argsort(grid.places(positives).level, kind="stable")]
         self._record("targets", image, encode(samples.anchors[mine], samples.objects[mine])[np.argsort(in_batch)])
 
     def _watch_rois(self, head: RoiHead) -> None:
