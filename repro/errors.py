@@ -22,6 +22,10 @@ class RunError(ReproError):
     """A run that started and could not finish."""
 
 
+class DivergedError(RunError):
+    """Training left the finite numbers. Every rank sees that at the same step."""
+
+
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
     """The error for a mistyped name, with the nearest valid one."""
     choices = list(valid)

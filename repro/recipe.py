@@ -63,6 +63,8 @@ class Anchors(Settings):
     sizes: Positives  # one per level, or all of them on a single level
     ratios: Positives  # height / width
     offset: Fraction  # of the centre within its cell
+    # How sides are rounded. The default is for model files that do not state it.
+    convention: Literal["continuous", "caffe", "torchvision"] = "continuous"
 
 
 class Rpn(Settings):
@@ -114,6 +116,11 @@ class Train(Settings):
     bias_rate_factor: PositiveFloat
     bias_decay_factor: NonNegativeFloat
     frozen_trunk: bool  # train the heads alone
+
+    @property
+    def groups(self) -> int:
+        """In a step."""
+        return self.batch // self.images_per_loss
 
     @property
     def decay_steps(self) -> list[int]:

@@ -18,6 +18,8 @@ def caveat(recipe: Recipe) -> str:
     """Which parts of the model are not stock MMDetection. Refuses a recipe that it cannot express."""
     if recipe.has_rpn and not recipe.rpn.shared_head:
         raise UnsupportedError("MMDetection's RPN has one head for all levels.")
+    if recipe.has_rpn and recipe.anchors.convention != "continuous":
+        raise UnsupportedError(f"MMDetection cannot round anchors as {recipe.anchors.convention} does.")
     if recipe.has_roi_head and recipe.roi.level_rule != "paper":
         raise UnsupportedError("MMDetection has only the paper's rule for RoI levels.")
     if recipe.task == "joint" and (recipe.rpn.levels != recipe.levels or recipe.roi.levels[0] != recipe.levels[0]):
@@ -69,10 +71,13 @@ def model_config(recipe: Recipe, class_count: int) -> Config:
     return model
 
 
-def optimiser_config(recipe: Recipe) -> Config:
+def iterations_per_step(recipe: Recipe, ranks: int) -> int:
+    return -(-recipe.train.groups // ranks)
+
+
+def optimiser_config(recipe: Recipe, ranks: int = 1) -> Config:
     """MMEngine counts iterations of `images_per_loss` images; a step is several, with gradients accumulated."""
-    train = recipe.train
-    per_step = train.batch // train.images_per_loss
+    train, per_step = recipe.train, iterations_per_step(recipe, ranks)
     decay = {
         "type": "MultiStepLR",
         "milestones": [step * per_step for step in train.decay_steps],
@@ -103,7 +108,7 @@ def optimiser_config(recipe: Recipe) -> Config:
 def dataset_config(recipe: Recipe, split: Path, proposals: Path | None, *, training: bool) -> Config:
     scale = (recipe.input.long_side, recipe.input.short_side)
     geometry: list[Config] = [{"type": "Resize", "scale": scale, "keep_ratio": True}]
-    loading: list[Config] = [{"type": "LoadImageFromFile"}]
+    loading: list[Config] = [{"type": "LoadAnnotatedImage"}]
     if training:
         loading.append({"type": "LoadAnnotations", "with_bbox": True})
         geometry.append({"type": "PlannedFlip"})

@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from mmcv.transforms import LoadImageFromFile
 from mmdet.datasets import BaseDetDataset
 from mmdet.datasets.transforms import RandomFlip
 from mmdet.models import DetDataPreprocessor
 from mmdet.registry import DATA_SAMPLERS, DATASETS, MODELS, TRANSFORMS
 
+from baselines.mmdetection.config import iterations_per_step
+from repro.data.images import read_image
 from repro.data.plan import Plan, View
 from repro.data.proposals import read_proposals
 from repro.data.split import Split
+from repro.engine import ranks
 from repro.recipe import Recipe
 
 
@@ -37,6 +41,7 @@ class StoredSplit(BaseDetDataset):
         record: dict[str, Any] = {
             "img_id": view.image,
             "img_path": str(self.split.files[view.image]),
+            "annotated_size": self.split.size_of(view.image),
             "instances": [{"bbox": box, "bbox_label": label, "ignore_flag": 0} for box, label in objects],
             "flip": view.flip,
             "canvas": view.canvas,
@@ -49,18 +54,30 @@ class StoredSplit(BaseDetDataset):
 
 @DATA_SAMPLERS.register_module()
 class PlannedSampler:
+    """This rank's groups. Where the ranks do not divide a step's groups, some repeat one, which gets no weight."""
+
     def __init__(self, dataset: StoredSplit, seed: int, recipe: str, first_step: int = 0) -> None:
         self.recipe = Recipe.model_validate_json(recipe)
-        self.plan, self.steps = (
-            Plan(dataset.split, self.recipe, seed),
-            range(first_step, self.recipe.train.steps),
-        )
+        self.plan, self.steps = Plan(dataset.split, self.recipe, seed), range(first_step, self.recipe.train.steps)
+        self.turns = ranks.own_share(iterations_per_step(self.recipe, ranks.count()) * ranks.count())
 
     def __iter__(self) -> Iterator[View]:
-        return (view for step in self.steps for group in self.plan.groups(step) for view in group)
+        for groups in map(self.plan.groups, self.steps):
+            yield from (view for turn in self.turns for view in groups[turn % len(groups)])
 
     def __len__(self) -> int:
-        return len(self.steps) * self.recipe.train.batch
+        return len(self.steps) * len(self.turns) * self.recipe.train.images_per_loss
+
+
+@TRANSFORMS.register_module()
+class LoadAnnotatedImage(LoadImageFromFile):
+    """The stock loader, but for an image that its labeller saw unturned or at another size."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        results, size = super().transform(results), results["annotated_size"]
+        if results["img_shape"] != size:
+            results |= {"img": read_image(results["img_path"], size)[..., ::-1], "img_shape": size, "ori_shape": size}
+        return results
 
 
 @TRANSFORMS.register_module()

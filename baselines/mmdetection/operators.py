@@ -1,11 +1,13 @@
 """Lets MMDetection run without mmcv's compiled operators. Import this before `mmdet`.
 
-These models call two of them, NMS and RoIAlign, and torchvision has both. Compiled ones are used when present.
+These models call two of them, NMS and RoIAlign, and torchvision has both. Compiled ones are used if the
+installed mmcv has them, or after `load_compiled`.
 """
 
 import sys
 from collections.abc import Callable
 from importlib import machinery, util
+from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
@@ -36,3 +38,11 @@ class _Operators(ModuleType):
 if not COMPILED:
     sys.modules["mmcv._ext"] = _Operators("mmcv._ext")
     sys.modules["mmcv._ext"].__spec__ = machinery.ModuleSpec("mmcv._ext", None)
+
+
+def load_compiled(library: Path) -> None:
+    """mmcv looks an operator up each time it is called, so the stand-ins can be replaced at any time."""
+    spec = util.spec_from_file_location("mmcv_compiled._ext", library)
+    assert spec is not None
+    compiled = vars(util.module_from_spec(spec))
+    vars(sys.modules["mmcv._ext"]).update({name: compiled[name] for name in compiled if not name.startswith("__")})

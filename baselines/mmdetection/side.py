@@ -16,18 +16,21 @@ import torch
 from mmdet.registry import DATASETS, MODELS
 from mmengine.dataset import pseudo_collate
 from mmengine.hooks import Hook
+from mmengine.model import MMDistributedDataParallel
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from baselines.mmdetection import data, modules  # noqa: F401  (they register their classes)
-from baselines.mmdetection.config import Config, dataset_config, model_config, optimiser_config
+from baselines.mmdetection.build_operators import library_file
+from baselines.mmdetection.config import Config, dataset_config, iterations_per_step, model_config, optimiser_config
 from baselines.mmdetection.names import LOSSES, our_name
 from baselines.mmdetection.probe import Probe
 from baselines.mmdetection.tuning import tune
 from repro.data.plan import prediction_view
 from repro.data.split import Found
+from repro.engine import ranks
 from repro.engine.checkpoint import State
 from repro.engine.journal import Journal
 from repro.engine.side import Setup, Source, Trace, copy_into, current_state, restore_momentum
@@ -37,8 +40,12 @@ from repro.files import write_text
 class MMDetection:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.model_config = setup, model_config(setup.recipe, setup.class_count)
+        self.compiled_operators = operators.COMPILED or setup.variant == "compiled-ops"
+        if self.compiled_operators and not operators.COMPILED:
+            operators.load_compiled(library_file())
         if setup.recipe.has_roi_head and setup.recipe.roi.pooling == "align":
-            self.model_config["roi_head"]["bbox_roi_extractor"]["roi_layer"]["use_torchvision"] = not operators.COMPILED
+            layer = self.model_config["roi_head"]["bbox_roi_extractor"]["roi_layer"]
+            layer["use_torchvision"] = not self.compiled_operators
         init_default_scope("mmdet")
         self.model = MODELS.build(mmengine.ConfigDict(self.model_config)).to(setup.device)
         self.model.init_weights = lambda: None  # the job decides the starting weights
@@ -51,20 +58,20 @@ class MMDetection:
     def train(self, source: Source, start: State, journal: Journal) -> None:
         copy_into(self.tensors(), start.weights)
         config = {"model": self.model_config, **training_config(self.setup, source, start.step)}
-        write_text(self.setup.folder / "mmdetection" / "config.json", json.dumps(config, indent=1) + "\n")
+        if ranks.rank() == 0:
+            write_text(self.setup.folder / "mmdetection" / "config.json", json.dumps(config, indent=1) + "\n")
         runner = _Runner(**{**mmengine.ConfigDict(config), "model": self.model})
         runner.register_hook(_JournalHook(self.setup, self.tensors(), start, journal), priority="HIGHEST")
         runner.train()
 
-    def predict(self, source: Source, for_training: bool = False) -> Iterator[Found]:
+    def predict(self, source: Source, images: range, for_training: bool = False) -> Iterator[Found]:
         recipe, model = self.setup.recipe, self.model.eval()
         if not recipe.has_roi_head:
             model.bbox_head.test_cfg = model.train_cfg.rpn_proposal if for_training else model.test_cfg.rpn
         dataset = DATASETS.build(dataset_config(recipe, source.file, source.proposals, training=False))
-        views = [prediction_view(source.split, image, recipe.input) for image in range(len(source.split))]
-        for batch in DataLoader(
-            dataset, sampler=views, collate_fn=pseudo_collate, num_workers=self.setup.loader_workers
-        ):
+        views = [prediction_view(source.split, image, recipe.input) for image in images]
+        loader = DataLoader(dataset, sampler=views, collate_fn=pseudo_collate, num_workers=self.setup.loader_workers)
+        for batch in self.setup.clock.loading(loader):
             with torch.no_grad():
                 [result] = model.test_step(batch)
             found = result.pred_instances.cpu().numpy()
@@ -75,14 +82,14 @@ class MMDetection:
 
     def environment(self) -> dict[str, str]:
         versions = {module.__name__: module.__version__ for module in (mmdet, mmcv, mmengine)}
-        return {**versions, "operators": "compiled mmcv" if operators.COMPILED else "torchvision"}
+        return {**versions, "operators": "compiled mmcv" if self.compiled_operators else "torchvision"}
 
 
 def training_config(setup: Setup, train: Source, first_step: int) -> Config:
-    recipe, optimiser = setup.recipe, optimiser_config(setup.recipe)
+    recipe, optimiser = setup.recipe, optimiser_config(setup.recipe, ranks.count())
     # A resumed run counts from its checkpoint. MMEngine's own way is to load and drop every earlier batch.
-    optimiser["train_cfg"]["max_iters"] -= first_step * _iterations_per_step(setup)
-    if setup.tuned:
+    optimiser["train_cfg"]["max_iters"] -= first_step * iterations_per_step(recipe, ranks.count())
+    if tuned := setup.variant != "stock":
         optimiser["optim_wrapper"]["optimizer"]["fused"] = True
     return {
         "default_scope": "mmdet",
@@ -93,7 +100,7 @@ def training_config(setup: Setup, train: Source, first_step: int) -> Config:
             "sampler": {"type": "PlannedSampler", "recipe": recipe.model_dump_json(), "first_step": first_step},
             "batch_size": recipe.train.images_per_loss,
             "num_workers": setup.loader_workers,
-            "pin_memory": setup.on_cuda and setup.tuned,
+            "pin_memory": setup.on_cuda and tuned,
         },
         # The journal times, logs and saves for every side alike.
         "default_hooks": {"timer": None, "logger": None, "checkpoint": None},
@@ -107,39 +114,43 @@ class _Runner(Runner):
     """The stock Runner moves the model to any GPU it sees, and writes its config out as Python source."""
 
     def wrap_model(self, _: Any, model: Any) -> Any:
-        return model
+        return MMDistributedDataParallel(module=model, broadcast_buffers=False) if ranks.count() > 1 else model
 
     def dump_config(self) -> None: ...
 
     def _log_env(self, _: Any) -> None: ...
 
 
-def _iterations_per_step(setup: Setup) -> int:
-    return setup.recipe.train.batch // setup.recipe.train.images_per_loss
-
-
 class _JournalHook(Hook):
     def __init__(self, setup: Setup, tensors: dict[str, Tensor], start: State, journal: Journal) -> None:
-        self.seed, self.tensors, self.start, self.journal = setup.seed, tensors, start, journal
-        self.per_step = _iterations_per_step(setup)
+        self.setup, self.tensors, self.start, self.journal = setup, tensors, start, journal
+        self.per_step = iterations_per_step(setup.recipe, ranks.count())
         self.totals: dict[str, Any] = defaultdict(float)
+        self.share = 0.0  # of this iteration in the step's loss
 
     def before_train(self, runner: Any) -> None:
         restore_momentum(runner.optim_wrapper.optimizer, self.tensors, self.start)
         for _ in range(self.start.step * self.per_step):
             for scheduler in runner.param_schedulers:
                 scheduler.step()
-        self.journal.start_clock()
+        # DDP takes the mean over ranks.
+        runner.optim_wrapper.scale_loss = lambda loss: loss * (self.share * ranks.count())
+        runner.train_loop.dataloader_iterator = self.setup.clock.loading(runner.train_loop.dataloader_iterator)
+        self.setup.clock.restart()
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
-        """MMDetection samples with the global generator. Seeded per iteration, a resumed run repeats exactly."""
-        iteration = self.start.step * self.per_step + batch_idx
-        torch.default_generator.manual_seed(int(np.random.SeedSequence([self.seed, iteration]).generate_state(1)[0]))
+        step, turn = divmod(batch_idx, self.per_step)
+        group, groups = turn * ranks.count() + ranks.rank(), self.setup.recipe.train.groups
+        self.share = 1 / groups if group < groups else 0
+        # MMDetection samples with the global generator. Seeded for each group, a run repeats exactly when it is
+        # resumed, and on any number of ranks.
+        entropy = [self.setup.seed, (self.start.step + step) * groups + group]
+        torch.default_generator.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
     def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
         for theirs, ours in LOSSES.items():
             if theirs in outputs:
-                self.totals[ours] += outputs[theirs].detach() / self.per_step
+                self.totals[ours] += outputs[theirs].detach() * self.share
         if (batch_idx + 1) % self.per_step == 0:
             step, wrapper = self.start.step + batch_idx // self.per_step, runner.optim_wrapper
             losses = {name: total.item() for name, total in self.totals.items()}

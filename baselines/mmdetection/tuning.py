@@ -1,9 +1,11 @@
 """Makes a built MMDetection model faster without changing its function."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from mmengine.model.efficient_conv_bn_eval import efficient_conv_bn_eval_forward, turn_on_efficient_conv_bn_eval
 from torch import nn
 
 from repro.engine.side import Setup
@@ -12,11 +14,29 @@ from repro.engine.side import Setup
 def tune(model: Any, setup: Setup) -> None:
     model.to(setup.dtype)
     model.data_preprocessor.dtype = setup.dtype
-    if setup.tuned:
+    if setup.variant != "stock":
         model.to(memory_format=torch.channels_last)
         model.data_preprocessor.memory_format = torch.channels_last
+        _fold_batch_norm(model.backbone)
+        if setup.compiled:
+            _compile_layers(model, setup)
     if setup.precision == "bf16":
         _mix_precision(model, setup)
+
+
+def _fold_batch_norm(backbone: Any) -> None:
+    """MMEngine's own `efficient_conv_bn_eval`, stage by stage, so that each stage's output can still be watched."""
+    turn_on_efficient_conv_bn_eval(backbone, backbone.res_layers)
+    backbone.conv1.forward = partial(efficient_conv_bn_eval_forward, backbone.norm1, backbone.conv1)
+    backbone.norm1.forward = lambda folded: folded
+
+
+def _compile_layers(model: Any, setup: Setup) -> None:
+    """The parts with fixed shapes. Matching, sampling and proposals follow the data, and break a graph constantly."""
+    model.extract_feat = torch.compile(model.extract_feat, dynamic=False)
+    if setup.recipe.has_rpn:
+        head = model.rpn_head if setup.recipe.has_roi_head else model.bbox_head
+        head.forward = torch.compile(head.forward, dynamic=False)
 
 
 def _mix_precision(model: Any, setup: Setup) -> None:

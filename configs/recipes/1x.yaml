@@ -10,7 +10,7 @@ settings:
     val_images: null
   backbone: {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: true}
   pyramid: {enabled: true, channels: 256, lateral: true, top_down: true}
-  anchors: {sizes: [32, 64, 128, 256, 512], ratios: [0.5, 1, 2], offset: 0}
+  anchors: {sizes: [32, 64, 128, 256, 512], ratios: [0.5, 1, 2], offset: 0, convention: continuous}
   rpn:
     levels: [2, 3, 4, 5, 6]
     shared_head: true

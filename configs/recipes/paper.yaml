@@ -10,7 +10,7 @@ settings:
     val_images: null
   backbone: {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: false}
   pyramid: {enabled: true, channels: 256, lateral: true, top_down: true}
-  anchors: {sizes: [32, 64, 128, 256, 512], ratios: [0.5, 1, 2], offset: 0.5}
+  anchors: {sizes: [32, 64, 128, 256, 512], ratios: [0.5, 1, 2], offset: 0.5, convention: continuous}
   rpn:
     levels: [2, 3, 4, 5, 6]
     shared_head: true
@@ -89,6 +89,7 @@ inferred:
 departures:
   input.long_side: the paper names no limit, and its anchor counts fit 1000; we use the later 1333
   input.canvas_aspects: images are padded to a few fixed shapes, not to the largest on their GPU
+  anchors.convention: anchor sides are exact, where the original code rounded them
   backbone.weights: torchvision's V1 ImageNet weights stand in for MSRA's
   backbone.style: torchvision's ResNet strides in the 3x3 convolution and takes normalised RGB
   train.warmup_steps: the paper mentions no warm-up; we use Detectron's 500 steps

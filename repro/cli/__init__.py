@@ -7,6 +7,7 @@ import typer
 
 from repro.cli import compare, models, score
 from repro.errors import ReproError
+from repro.runs import cluster
 
 app = typer.Typer(
     help="Reproduce and benchmark Feature Pyramid Networks beside MMDetection.",
@@ -22,7 +23,14 @@ for group in (compare, score, models):
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as orderly as Ctrl-C
     try:
-        app(prog_name="fpn-repro")
+        if cluster.size() == 1:
+            app(prog_name="fpn-repro")
+        from repro.runs import launcher
+
+        if cluster.is_follower():
+            return launcher.follow()
+        with launcher.leading():
+            app(prog_name="fpn-repro")
     except ReproError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -23,7 +23,7 @@ class View(NamedTuple):
 
 
 def prediction_view(split: Split, image: int, settings: Input) -> View:
-    size = resized(tuple(split.sizes[image].tolist()), settings)
+    size = resized(split.size_of(image), settings)
     return View(image, size, canvas([size], settings))
 
 

@@ -56,6 +56,10 @@ class Split(_Arrays):
     def __len__(self) -> int:
         return len(self.files)
 
+    def size_of(self, image: int) -> tuple[int, int]:
+        height, width = self.sizes[image].tolist()
+        return height, width
+
     @cached_property
     def starts(self) -> Array:
         return np.searchsorted(self.images, np.arange(len(self) + 1))

@@ -1,118 +1,152 @@
 """Views to batches. Anchors are matched and sampled here, ahead of the step: neither needs the network."""
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
+from torch.utils.data import Dataset
 
 from repro.data.geometry import place_boxes, round_up
 from repro.data.images import place_image, read_image
 from repro.data.plan import View
 from repro.data.proposals import read_proposals
-from repro.data.split import Array, Split
-from repro.engine.side import Setup
+from repro.data.split import Array
+from repro.engine.side import Setup, Source
 from repro.model.anchors import AnchorGrid
 from repro.model.detector import Batch
 from repro.model.matching import Matches, match_anchors, sample_anchors
 from repro.model.roi_head import Objects
 from repro.model.rpn import AnchorSamples
-from repro.recipe import Recipe
 
-_SLOTS = 32  # samples per level are rounded up to this, since each new shape costs a kernel its compilation
+# Each new shape costs a kernel its compilation, so lists are padded to multiples of these.
+_ANCHOR_SLOTS = 32
+_COMPILED_OBJECT_SLOTS = 128
 
 
-class Batches(Dataset[Batch]):
-    """Indexed by a list of views that share a canvas."""
+class _Drawn(NamedTuple):
+    """The S anchors sampled in one image."""
 
-    def __init__(self, recipe: Recipe, split: Split, proposals: Path | None, *, training: bool) -> None:
-        self.recipe, self.split, self.proposals, self.training = recipe, split, proposals, training
+    level: Array
+    cell: Array  # [S, 2] row, column
+    shape: Array
+    positive: Array
+    anchors: Array
+    objects: Array
 
-    def __getitem__(self, views: list[View]) -> Batch:
-        images = np.zeros((len(views), *views[0].canvas, 3), dtype=np.uint8)
-        for view, canvas in zip(views, images, strict=True):
-            place_image(read_image(self.split.files[view.image]), view.size, view.flip, canvas)
-        return Batch(
-            images=torch.from_numpy(images),
-            sizes=[view.size for view in views],
-            proposals=[self._proposals(view, self.proposals) for view in views] if self.proposals else [],
-            objects=[self._objects(view) for view in views] if self.training and self.recipe.has_roi_head else [],
-            anchor_samples=self._anchor_samples(views) if self.training and self.recipe.has_rpn else None,
-        )
+
+class Batches(Dataset[list[Batch]]):
+    """Indexed by views, in whole groups when training. Gives one batch for each pass through the network."""
+
+    def __init__(self, setup: Setup, source: Source, *, training: bool) -> None:
+        self.recipe, self.split, self.proposals = setup.recipe, source.split, source.proposals
+        self.training, self.compiled, self.pixels_per_pass = training, setup.compiled, setup.pixels_per_pass
+
+    def __getitem__(self, views: list[View]) -> list[Batch]:
+        recipe, batches = self.recipe, []
+        drawn = [self._draw(view) for view in views] if self.training and recipe.has_rpn else []
+        # As in MMDetection, an image counts as having at least one sample of each kind.
+        counts = [max(one.positive.sum(), 1) + max((~one.positive).sum(), 1) for one in drawn]
+        group = recipe.train.images_per_loss
+        weights = 1 / np.reshape(counts, (-1, group)).sum(axis=1, dtype=np.float32).repeat(group)
+        for part in self._passes(views):
+            batch = Batch(self._pixels(views[part]), torch.tensor([view.size for view in views[part]]))
+            batches.append(
+                batch._replace(
+                    proposals=self._proposals(views[part]) if self.proposals else None,
+                    objects=self._objects(views[part]) if self.training and recipe.has_roi_head else None,
+                    anchor_samples=self._anchor_samples(drawn[part], weights[part]) if drawn else None,
+                )
+            )
+        return batches
 
     def match(self, view: View) -> tuple[AnchorGrid, Array, Matches]:
         """Anchors over the padding are left out, so that the canvas does not change what is sampled."""
-        grid = AnchorGrid(self.recipe, (round_up(view.size[0]), round_up(view.size[1])))
+        grid = AnchorGrid(self.recipe, (round_up(view.size[0]), round_up(view.size[1])), view.canvas)
         boxes = self._placed(self.split.objects(view.image)[0], view)
         return grid, boxes, match_anchors(grid, boxes, self.recipe.rpn)
 
     def sample(self, view: View, matches: Matches) -> tuple[Array, Array]:
         return sample_anchors(matches, self.recipe.rpn, np.random.default_rng([*view.entropy, 1]))
 
-    def _anchor_samples(self, views: list[View]) -> AnchorSamples:
-        per_image, counts = [], []
-        for image, view in enumerate(views):
-            grid, boxes, matches = self.match(view)
-            index, objects = self.sample(view, matches)
-            places, positive = grid.places(index), objects >= 0
-            anchors = grid.boxes(places)
-            wanted = anchors.copy()
-            wanted[positive] = boxes[objects[positive]]
-            cells = np.stack([np.full_like(index, image), places.row, places.column], axis=1)
-            per_image.append((places.level, cells, places.shape, positive, anchors, wanted))
-            # As in MMDetection, an image counts as having at least one sample of each kind.
-            counts.append(max(positive.sum(), 1) + max((~positive).sum(), 1))
+    def _passes(self, views: list[View]) -> list[slice]:
+        """As many images at a time as share a canvas and fit. A step is the same function however it is cut."""
+        passes, start = [], 0
+        for (height, width), run in groupby(view.canvas for view in views):
+            # The RoI head learns its divisor only during the pass, so it needs whole groups.
+            count = self.recipe.train.images_per_loss if self.training and self.recipe.has_roi_head else 1
+            while 2 * count * height * width <= self.pixels_per_pass:
+                count *= 2
+            end = start + len(list(run))
+            passes += [slice(first, min(first + count, end)) for first in range(start, end, count)]
+            start = end
+        return passes
 
-        level, cells, *rest = (np.concatenate(column) for column in zip(*per_image, strict=True))
-        group = self.recipe.train.images_per_loss
-        weights = 1 / np.reshape(counts, (-1, group)).sum(axis=1, dtype=np.float32)[cells[:, 0] // group]
-        # A level's spare slots hold -1: the last sample's boxes, and the cell and weight of zero appended here.
-        per_level = [np.flatnonzero(level == k) for k in range(len(self.recipe.rpn.levels))]
-        slots = [np.pad(own, (0, -len(own) % _SLOTS), constant_values=-1) for own in per_level]
-        order, cells, weights = np.concatenate(slots), np.pad(cells, ((0, 1), (0, 0))), np.append(weights, 0)
+    def _pixels(self, views: list[View]) -> Tensor:
+        images = np.zeros((len(views), *views[0].canvas, 3), dtype=np.uint8)
+        for view, canvas in zip(views, images, strict=True):
+            pixels = read_image(self.split.files[view.image], self.split.size_of(view.image))
+            place_image(pixels, view.size, view.flip, canvas)
+        return torch.from_numpy(images)
+
+    def _draw(self, view: View) -> _Drawn:
+        grid, boxes, matches = self.match(view)
+        index, objects = self.sample(view, matches)
+        places, positive = grid.places(index), objects >= 0
+        anchors = grid.boxes(places)
+        wanted = anchors.copy()
+        wanted[positive] = boxes[objects[positive]]
+        return _Drawn(places.level, np.stack([places.row, places.column], 1), places.shape, positive, anchors, wanted)
+
+    def _anchor_samples(self, drawn: list[_Drawn], weights: Array) -> AnchorSamples:
+        level, cell, *rest = (np.concatenate(column) for column in zip(*drawn, strict=True))
+        image = np.repeat(np.arange(len(drawn)), [len(one.level) for one in drawn])
+        unit_box = (0, 0, 1, 1)
+        # Index -1 is the spare slot: a negative of no weight in the first cell.
+        cells, *columns = (
+            np.concatenate([column, np.array([spare], dtype=column.dtype)])
+            for column, spare in zip(
+                [np.column_stack([image, cell]), *rest, weights[image]],
+                [(0, 0, 0), 0, False, unit_box, unit_box, 0],
+                strict=True,
+            )
+        )
+        levels, most = self.recipe.rpn.levels, len(drawn) * self.recipe.rpn.samples
+        slots = [np.flatnonzero(level == position) for position in range(len(levels))]
+        spares = [most - len(own) if self.compiled else -len(own) % _ANCHOR_SLOTS for own in slots]
+        slots = [np.append(own, np.full(count, -1)) for own, count in zip(slots, spares, strict=True)]
         return AnchorSamples(
-            {number: torch.from_numpy(cells[own]) for number, own in zip(self.recipe.rpn.levels, slots, strict=True)},
-            *(torch.from_numpy(column[order]) for column in (*rest, weights.astype(np.float32))),
+            {number: torch.from_numpy(cells[own]) for number, own in zip(levels, slots, strict=True)},
+            *(torch.from_numpy(column[np.concatenate(slots)]) for column in columns),
         )
 
-    def _objects(self, view: View) -> Objects:
-        boxes, labels = self.split.objects(view.image)
-        lottery = np.random.default_rng([*view.entropy, 2]).permutation(len(boxes) + self.recipe.rpn.train_proposals)
-        return Objects(*map(torch.from_numpy, (self._placed(boxes, view), labels, lottery)))
+    def _objects(self, views: list[View]) -> Objects:
+        boxes, labels = zip(*(self.split.objects(view.image) for view in views), strict=True)
+        slots, proposals = max(1, *map(len, labels)), self.recipe.rpn.train_proposals
+        if self.compiled:
+            slots = max(_COMPILED_OBJECT_SLOTS, 1 << (slots - 1).bit_length())
+        lotteries = [
+            np.insert(np.random.default_rng([*view.entropy, 2]).permutation(count + proposals), count, [0] * (slots - count))
+            for view, count in zip(views, map(len, labels), strict=True)
+        ]
+        placed = [self._placed(own, view) for own, view in zip(boxes, views, strict=True)]
+        return Objects(stack_padded(placed, slots), stack_padded(labels, slots), torch.from_numpy(np.stack(lotteries)))
 
-    def _proposals(self, view: View, file: Path) -> torch.Tensor:
+    def _proposals(self, views: list[View]) -> Tensor:
+        assert self.proposals is not None
         count = self.recipe.rpn.train_proposals if self.training else self.recipe.rpn.test_proposals
-        return torch.from_numpy(self._placed(read_proposals(file, self.split, view.image, count), view))
+        stored = [self._placed(read_proposals(self.proposals, self.split, view.image, count), view) for view in views]
+        return stack_padded(stored, count)
 
     def _placed(self, boxes: Array, view: View) -> Array:
-        return place_boxes(boxes, tuple(self.split.sizes[view.image]), view.size, view.flip)
+        return place_boxes(boxes, self.split.size_of(view.image), view.size, view.flip)
 
 
-def load(batches: Batches, order: Iterable[list[View]], setup: Setup) -> Iterable[Batch]:
-    """The batches of `order`, made ahead by workers and moved to the device."""
-    loader = DataLoader(
-        batches,
-        batch_size=None,
-        sampler=order,
-        collate_fn=_unchanged,
-        num_workers=setup.loader_workers,
-        pin_memory=setup.on_cuda,
-    )
-    return (on_device(batch, setup.device) for batch in loader)
-
-
-def on_device(value: Any, device: str) -> Any:
-    """`value` with every tensor inside it on `device`."""
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
-    if isinstance(value, dict):
-        return {key: on_device(item, device) for key, item in value.items()}
-    if isinstance(value, Batch | Objects | AnchorSamples):
-        return type(value)(*(on_device(item, device) for item in value))
-    return [on_device(item, device) for item in value] if isinstance(value, list) else value
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
+def stack_padded(per_image: Sequence[Array], length: int) -> Tensor:
+    """[N, length, ...] with zeros after each image's own values."""
+    stacked = np.zeros((len(per_image), length, *per_image[0].shape[1:]), dtype=per_image[0].dtype)
+    for row, values in zip(stacked, per_image, strict=True):
+        row[: len(values)] = values
+    return torch.from_numpy(stacked)

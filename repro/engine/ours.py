@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from repro.data.plan import prediction_view
 from repro.data.split import Found
 from repro.engine.checkpoint import State
 from repro.engine.journal import Journal
-from repro.engine.loader import Batches, load
-from repro.engine.predict import build_model, find
+from repro.engine.predict import build_model, predict
 from repro.engine.probe import Probe
 from repro.engine.side import Setup, Source, Trace, copy_into
 from repro.engine.train import train
@@ -26,12 +24,8 @@ class Ours:
         copy_into(self.tensors(), start.weights)
         train(self.model, self.setup, source, start, journal)
 
-    def predict(self, source: Source, for_training: bool = False) -> Iterator[Found]:
-        split, recipe = source.split, self.setup.recipe
-        order = ([prediction_view(split, image, recipe.input)] for image in range(len(split)))
-        batches = load(Batches(recipe, split, source.proposals, training=False), order, self.setup)
-        for batch, (height, width) in zip(batches, split.sizes.tolist(), strict=True):
-            yield find(self.model, self.setup, batch, (height, width), for_training)
+    def predict(self, source: Source, images: range, for_training: bool = False) -> Iterator[Found]:
+        return predict(self.model, self.setup, source, images, for_training)
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
         Probe(self.model, self.setup, source, trace)

@@ -13,7 +13,7 @@ from repro.data.plan import Plan
 from repro.engine.loader import Batches
 from repro.engine.side import Setup, Source, Trace
 from repro.model.anchors import AnchorGrid
-from repro.model.boxes import encode
+from repro.model.boxes import encode, present
 from repro.model.detector import Batch, Detector
 from repro.model.roi_head import Objects, RoiHead, RoiSamples
 from repro.model.rpn import AnchorSamples
@@ -22,7 +22,7 @@ from repro.model.rpn import AnchorSamples
 class Probe:
     def __init__(self, model: Detector, setup: Setup, source: Source, trace: Trace) -> None:
         self.model, self.recipe, self.trace = model, setup.recipe, trace
-        self.batches = Batches(self.recipe, source.split, source.proposals, training=True)
+        self.batches = Batches(setup, source, training=True)
         plan = Plan(source.split, self.recipe, setup.seed)
         self.views = [view for step in range(self.recipe.train.steps) for group in plan.groups(step) for view in group]
         self.in_pass = range(0)  # the images being run, numbered from the start of training
@@ -62,7 +62,7 @@ class Probe:
         self._record("replay anchors", image, index)
 
         # The batch holds them level by level in the order drawn; the trace lists them by anchor number.
-        mine = (torch.cat(list(samples.cells.values()))[:, 0] == slot) & samples.positive & (samples.weights > 0)
+        mine = (torch.cat(list(samples.cells.values()))[:, 0] == slot) & samples.positive
         positives = index[objects >= 0]
         in_batch = positives[np.argsort(grid.places(positives).level, kind="stable")]
         self._record("targets", image, encode(samples.anchors[mine], samples.objects[mine])[np.argsort(in_batch)])
@@ -71,21 +71,24 @@ class Probe:
         sample = head.sample
 
         def recorded(proposals: Tensor, objects: Objects) -> RoiSamples:
-            image, rois = self.in_pass[len(self.roi_orders)], sample(proposals, objects)
-            # Foreground, then background, each by candidate number.
-            order = (rois.candidates + (rois.labels == head.class_count) * len(objects.lottery)).argsort()
-            self.roi_orders.append(order)
-            self._record("replay proposals", image, proposals)
-            self._record("replay rois", image, rois.candidates)
-            self._record("training proposals", image, proposals)
-            self._record("RoI labels", image, rois.labels[order])
-            self._record("RoI targets", image, rois.targets[order])
-            self._record("RoI levels", image, head.pooling.levels(rois.boxes, self.views[image].size)[order])
+            rois, slots = sample(proposals, objects), objects.boxes.shape[1]
+            levels = head.pooling.levels(rois.boxes, torch.tensor([self.views[i].size for i in self.in_pass]).to(proposals))
+            for slot, image in enumerate(self.in_pass):
+                used, labels, numbers = rois.used[slot], rois.labels[slot], rois.candidates[slot]
+                # The trace numbers candidates without the padding between objects and proposals.
+                numbers = numbers - (numbers >= slots) * (~present(objects.boxes[slot])).sum()
+                # Foreground, then background, each by candidate number.
+                order = (numbers + (labels == head.class_count) * objects.lottery.shape[1])[used].argsort()
+                self.roi_orders.append(order)
+                self._record("replay rois", image, numbers[used])
+                for stage in ("replay proposals", "training proposals"):
+                    self._record(stage, image, proposals[slot, present(proposals[slot])])
+                for stage, values in {"labels": rois.labels, "targets": rois.targets, "levels": levels}.items():
+                    self._record(f"RoI {stage}", image, values[slot, order])
             return rois
 
         def pooled(_: nn.Module, __: Any, output: Tensor) -> None:
-            parts = output.split([len(order) for order in self.roi_orders])
-            for image, order, part in zip(self.in_pass, self.roi_orders, parts, strict=True):
+            for image, order, part in zip(self.in_pass, self.roi_orders, output.chunk(len(self.in_pass)), strict=True):
                 self._record("pooled features", image, part[order])
 
         head.sample = recorded  # type: ignore[method-assign]

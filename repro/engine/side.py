@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Protocol
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from repro.data.split import Found, Split
-from repro.engine.checkpoint import State
-from repro.engine.journal import Journal
+from repro.engine.checkpoint import State, check_fit, load_model
+from repro.engine.journal import Clock, Journal
 from repro.recipe import Recipe
 
 Trace = dict[str, Tensor]  # "stage/part" -> values
+_FULL_SIZE_IMAGE = 800 * 1344
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,11 @@ class Setup:
     seed: int = 0
     device: str = "cpu"
     precision: Literal["fp32", "bf16", "fp64"] = "fp32"
-    tuned: bool = True  # False runs a baseline just as it comes
+    variant: Literal["tuned", "stock", "compiled-ops"] = "tuned"  # of a baseline
+    compiled: bool = False  # train under torch.compile, with fixed shapes
+    one_at_a_time: bool = False  # predict as a caller who waits for each image would have it
     folder: Path = Path()  # for the side's own files
+    clock: Clock = field(default_factory=Clock)
 
     @property
     def on_cuda(self) -> bool:
@@ -52,7 +56,15 @@ class Setup:
     @property
     def loader_workers(self) -> int:
         """On a CPU they would only take cores from the network."""
-        return min(8, (os.cpu_count() or 1) - 1) if self.on_cuda else 0
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return max(1, min(12, cores - 2)) if self.on_cuda else 0
+
+    @property
+    def pixels_per_pass(self) -> int:
+        """A CPU is quickest on what stays in its cache, and a GPU on all that its memory holds."""
+        if not self.on_cuda:
+            return _FULL_SIZE_IMAGE // 2
+        return _FULL_SIZE_IMAGE * max(2, torch.cuda.get_device_properties(self.device).total_memory >> 32)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.precision == "bf16")
@@ -69,8 +81,8 @@ class Side(Protocol):
     def train(self, source: Source, start: State, journal: Journal) -> None:
         """Run the steps from `start.step` on, from its weights and momentum, reporting each to `journal`."""
 
-    def predict(self, source: Source, for_training: bool = False) -> Iterator[Found]:
-        """Answers for every image, in order. `for_training` asks an RPN for its training proposals."""
+    def predict(self, source: Source, images: range, for_training: bool = False) -> Iterator[Found]:
+        """Answers for `images`, in order. `for_training` asks an RPN for its training proposals."""
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
         """Have `train` write the stages of its first step to `trace`, drawing the samples in `replay`."""
@@ -79,15 +91,25 @@ class Side(Protocol):
         """Anything more that the run's record should say."""
 
 
-def set_exact_float32() -> None:
-    """PyTorch would let cuDNN compute "fp32" convolutions in TF32."""
+def set_kernel_rules(setup: Setup) -> None:
+    # PyTorch would let cuDNN compute "fp32" convolutions in TF32.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    # Each new shape starts a search, which pays only when there are few shapes and many steps.
+    torch.backends.cudnn.benchmark = setup.compiled and setup.variant != "stock"
+    if setup.compiled:
+        torch._dynamo.config.recompile_limit = 64  # a graph for each canvas, where the default stops at 8
 
 
 def copy_into(tensors: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
     with torch.no_grad():
         for name, tensor in tensors.items():
             tensor.copy_(weights[name])
+
+
+def load_into(tensors: dict[str, Tensor], model_file: Path) -> None:
+    weights = load_model(model_file)[1].weights
+    check_fit(weights, {name: tensor.shape for name, tensor in tensors.items()}, model_file)
+    copy_into(tensors, weights)
 
 
 def restore_momentum(optimiser: torch.optim.Optimizer, tensors: dict[str, Tensor], start: State) -> None:

@@ -24,7 +24,7 @@ def trace_side(
     stages = {"detections": False} if recipe.has_roi_head else {"proposals": False, "training proposals": True}
     with _ties_broken(side):
         for stage, for_training in stages.items():
-            for image, found in enumerate(side.predict(val, for_training)):
+            for image, found in enumerate(side.predict(val, range(len(val.split)), for_training)):
                 trace[f"{stage}/{image}"] = torch.from_numpy(np.column_stack(found))
 
     def record_gradients(*_: Any) -> None:
@@ -54,6 +54,6 @@ def _ties_broken(side: Side) -> AbstractContextManager[Any]:
     def add_noise(module: nn.Module, _: Any, maps: Tensor) -> Any:
         if id(getattr(module, "weight", None)) not in outputs:
             return None
-        return maps + 1e-7 * torch.rand(maps.shape, generator=torch.Generator().manual_seed(0)).to(maps)
+        return maps + 1e-7 * torch.rand(maps.shape[1:], generator=torch.Generator().manual_seed(0)).to(maps)
 
     return nn.modules.module.register_module_forward_hook(add_noise)

@@ -1,64 +1,68 @@
 """Our training loop."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from functools import partial
-from itertools import islice, tee
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from repro.data.plan import Plan, View
+from repro.data.plan import Plan
+from repro.engine import ranks
 from repro.engine.checkpoint import State
+from repro.engine.feed import feed
 from repro.engine.journal import Journal
-from repro.engine.loader import Batches, load
+from repro.engine.loader import Batches
 from repro.engine.side import Setup, Source, current_state, restore_momentum
 from repro.model.backbone import FrozenNorm
 from repro.model.detector import Detector
 from repro.recipe import Train
 
-_PIXELS_PER_PASS = 2 * 800 * 1344  # bounds memory; a step is the same function however it is cut into passes
-
 
 def train(model: Detector, setup: Setup, source: Source, start: State, journal: Journal) -> None:
     settings, tensors = setup.recipe.train, model.state_dict(keep_vars=True)
-    optimiser = _sgd(model, settings)
+    network, optimiser = _network(model, setup), _sgd(model, settings)
     restore_momentum(optimiser, tensors, start)
     steps, plan = range(start.step, settings.steps), Plan(source.split, setup.recipe, setup.seed)
-    for_loader, for_loop = tee(_passes(plan.groups(step)) for step in steps)
-    order = (views for passes in for_loader for views in passes)
-    batches = iter(load(Batches(setup.recipe, source.split, source.proposals, training=True), order, setup))
-    groups_per_step = settings.batch // settings.images_per_loss
+    # A rank beyond the last group still takes part in the reduction: it repeats a group, with no weight.
+    share = 1 / settings.groups if ranks.rank() < settings.groups else 0
+    order = (list(chain(*plan.groups(step)[ranks.rank() % settings.groups :: ranks.count()])) for step in steps)
 
-    journal.start_clock()
-    for step, passes in zip(steps, for_loop, strict=True):
-        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
-        for batch in islice(batches, len(passes)):
-            with setup.autocast():
-                losses = {name: loss / groups_per_step for name, loss in model(batch).items()}
-            torch.stack(list(losses.values())).sum().backward()
+    setup.clock.restart()
+    for step, passes in zip(steps, feed(Batches(setup, source, training=True), order, setup), strict=True):
+        totals: dict[str, Any] = defaultdict(float)
+        for batch in passes:
+            with network.no_sync() if ranks.count() > 1 and batch is not passes[-1] else nullcontext():
+                with setup.autocast():
+                    losses = {name: loss * share for name, loss in network(batch).items()}
+                (sum(losses.values()) * ranks.count()).backward()  # DDP takes the mean over ranks
             for name, loss in losses.items():
-                totals[name] = totals[name] + loss.detach()
+                totals[name] += loss.detach()
 
         rate = settings.rate_at(step)
         for group in optimiser.param_groups:
             group["lr"] = rate * group["rate_factor"]
         optimiser.step()
-        optimiser.zero_grad()
+        optimiser.zero_grad(set_to_none=not setup.compiled)
+        values = torch.stack(list(totals.values())).tolist()  # the step's only wait for the device
         state = partial(current_state, optimiser, tensors, step + 1)
-        journal.step_done(step, {name: total.item() for name, total in totals.items()}, rate, state)
+        journal.step_done(step, dict(zip(totals, values, strict=True)), rate, state)
 
 
-def _passes(groups: list[list[View]]) -> list[list[View]]:
-    """Join groups of images into as few forward passes as their canvases and memory allow."""
-    passes = [list(groups[0])]
-    for group in groups[1:]:
-        height, width = group[0].canvas
-        fits = (len(passes[-1]) + len(group)) * height * width <= _PIXELS_PER_PASS
-        if fits and passes[-1][0].canvas == group[0].canvas:
-            passes[-1] += group
-        else:
-            passes.append(list(group))
-    return passes
+def _network(model: Detector, setup: Setup) -> Any:
+    network: Any = model
+    if ranks.count() > 1:
+        network = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+    if not setup.compiled:
+        return network
+    # A CUDA graph writes every pass's gradients to the same place, so they must be added to tensors of our own.
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.grad = torch.zeros_like(parameter)
+    return torch.compile(network, dynamic=False, mode="reduce-overhead" if setup.on_cuda else None)
 
 
 def _sgd(model: nn.Module, settings: Train) -> torch.optim.SGD:

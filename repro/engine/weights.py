@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,29 +14,8 @@ from torch import Tensor
 from repro.data.split import Array
 from repro.engine.checkpoint import check_fit, load_model
 from repro.engine.foreign import read_foreign
-from repro.errors import InputError
-from repro.recipe import Backbone
 
 _RESNET_PART = re.compile(r"backbone\.|roi_head\.(?=layer4\.)")
-
-
-def backbone_file(settings: Backbone) -> Path | None:
-    """The ImageNet weights on disk, downloaded if need be; None for random ones."""
-    if settings.weights == "random":
-        return None
-    if settings.weights != "imagenet":
-        if not (file := Path(settings.weights).expanduser().resolve()).is_file():
-            raise InputError(f"backbone.weights is `imagenet`, `random` or a file, and there is no file {file}.")
-        return file
-    where = f"timm/resnet{settings.depth}.tv_in1k", "model.safetensors"  # torchvision's V1 weights
-    cached = huggingface_hub.try_to_load_from_cache(*where)
-    try:
-        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(*where))
-    except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses
-        raise InputError(
-            f"Cannot download {where[0]} from huggingface.co ({type(error).__name__}). To use a local copy: "
-            "--set backbone.weights=FILE --set backbone.style=torchvision"
-        ) from error
 
 
 def starting_weights(

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from repro.data.dataset import open_dataset
 from repro.data.proposals import scattered_boxes, write_proposals
 from repro.data.split import Detections
-from repro.engine.weights import backbone_file
+from repro.runs.imagenet import backbone_file
 from repro.errors import InputError, RunError
 from repro.files import digest, file_digest
 from repro.harness.options import Options

@@ -13,10 +13,10 @@ from repro.data.dataset import image_problem
 from repro.data.geometry import canvas, place_boxes, resized
 from repro.data.images import place_image, read_image
 from repro.data.split import Array, Detections, Found
-from repro.engine.checkpoint import check_fit, load_model
-from repro.engine.loader import on_device
+from repro.engine.feed import on_device
+from repro.engine.loader import stack_padded
 from repro.engine.predict import build_model, find
-from repro.engine.side import Setup, set_exact_float32
+from repro.engine.side import Setup, load_into, set_kernel_rules
 from repro.errors import InputError, listing
 from repro.files import write_text
 from repro.harness.single import checked_cards
@@ -42,9 +42,8 @@ class Predictor:
         self.card = checked_cards(Path(weights), Path(proposer) if proposer else None)[0]
         self.classes = self.card.classes if self.card.recipe.has_roi_head else ["object"]
         self.setup = Setup(self.card.recipe, len(self.classes), device=choose_device(device), precision=precision)
-        self.model, state = build_model(self.setup), load_model(Path(weights))[1]
-        check_fit(state.weights, {name: one.shape for name, one in self.model.state_dict().items()}, Path(weights))
-        self.model.load_state_dict(state.weights)
+        self.model = build_model(self.setup)
+        load_into(self.model.state_dict(), Path(weights))
         self.proposer = Predictor(proposer, device=device, precision=precision) if proposer else None
 
     def __call__(self, image: str | Path | Array) -> Found:
@@ -55,15 +54,16 @@ class Predictor:
         size = resized(original, recipe.input)
         images = np.zeros((1, *canvas([size], recipe.input), 3), dtype=np.uint8)
         place_image(pixels, size, False, images[0])
-        proposals = [self.proposer(pixels).boxes[: recipe.rpn.test_proposals]] if self.proposer else []
-        placed = [torch.from_numpy(place_boxes(boxes, original, size, flip=False)) for boxes in proposals]
-        batch = on_device(Batch(torch.from_numpy(images), [size], placed, [], None), self.setup.device)
-        return find(self.model, self.setup, batch, original)
+        batch, count = Batch(torch.from_numpy(images), torch.tensor([size])), recipe.rpn.test_proposals
+        if self.proposer:
+            proposals = place_boxes(self.proposer(pixels).boxes[:count], original, size, flip=False)
+            batch = batch._replace(proposals=stack_padded([proposals], count))
+        return find(self.model, self.setup, on_device(batch, self.setup.device), iter([original]), False)[0]
 
 
 def predict_folder(predictor: Predictor, images: Path, out: Path, least_drawn: float | None) -> list[dict[str, Any]]:
     """Write `results.json` to `out`, and unless `least_drawn` is None, pictures of the boxes that score that much."""
-    set_exact_float32()
+    set_kernel_rules(predictor.setup)
     root = images if images.is_dir() else images.parent
     pictures = out.resolve() / "pictures"
     if root.resolve().is_relative_to(pictures):

@@ -20,23 +20,33 @@ class Places(NamedTuple):
 
 def cell_anchors(recipe: Recipe, level: int) -> Array:
     """[A, 4] The anchors of a level's first cell, ratio by ratio."""
-    sizes = np.array(recipe.anchor_sizes(level), dtype=np.float32)
-    stretch = np.sqrt(np.array(recipe.anchors.ratios, dtype=np.float32))
-    half = np.stack([np.outer(1 / stretch, sizes), np.outer(stretch, sizes)], axis=-1).reshape(-1, 2) / 2
-    centre = np.float32(recipe.anchors.offset * 2**level)
+    settings, stride = recipe.anchors, 2**level
+    sizes, ratios = (np.array(values, dtype=np.float32) for values in (recipe.anchor_sizes(level), settings.ratios))
+    widths, heights = 1 / np.sqrt(ratios), np.sqrt(ratios)
+    if settings.convention == "caffe":  # whole pixels at the size of one cell, the width first
+        widths = np.round(stride * widths).clip(min=1) / stride
+        heights = np.round(stride * widths * ratios).clip(min=1) / stride
+    half = np.stack([np.outer(widths, sizes), np.outer(heights, sizes)], axis=-1).reshape(-1, 2) / 2
+    if settings.convention == "torchvision":
+        half = np.round(half).clip(min=1)
+    centre = np.float32(settings.offset * stride)
     return np.hstack([centre - half, centre + half])
 
 
 class AnchorGrid:
-    """All anchors over an area of a given size, without listing them."""
+    """All anchors over an area of a given size, without listing them. The area may be part of a larger canvas."""
 
-    def __init__(self, recipe: Recipe, size: Size) -> None:
+    def __init__(self, recipe: Recipe, size: Size, canvas: Size | None = None) -> None:
         self.levels = recipe.rpn.levels
         self.first_cell = np.stack([cell_anchors(recipe, level) for level in self.levels])  # [levels, A, 4]
         self.per_cell = self.first_cell.shape[1]
-        self.strides = 2 ** np.array(self.levels)
-        self.rows, self.columns = (-(-side // self.strides) for side in size)
+        strides = 2 ** np.array(self.levels)
+        self.rows, self.columns = (-(-side // strides) for side in size)
         self.starts = np.concatenate([[0], np.cumsum(self.rows * self.columns * self.per_cell)])
+        self.steps = np.stack([strides, strides], axis=1)  # [levels, 2] from one cell to the next, as (x, y)
+        if recipe.anchors.convention == "torchvision":  # it divides the canvas by the size of the map
+            padded = np.array(canvas or size)[::-1]
+            self.steps = padded // -(-padded // self.steps)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -54,8 +64,9 @@ class AnchorGrid:
     def boxes(self, places: Places) -> Array:
         """[S, 4] float32 corners."""
         level, row, column, shape = places
-        shift = np.stack([column, row, column, row], axis=1) * self.strides[level, None]
-        return self.first_cell[level, shape] + shift.astype(np.float32)
+        x, y = column * self.steps[:, 0][level], row * self.steps[:, 1][level]
+        corners = self.first_cell.reshape(-1, 4).take(level * self.per_cell + shape, axis=0)
+        return corners + np.stack([x, y, x, y], axis=1, dtype=np.float32)
 
     def all_boxes(self) -> Array:
         return self.boxes(self.places(np.arange(len(self))))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.model.patches import convolve
+from repro.model.convolution import conv2d
 from repro.recipe import Backbone
 
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
@@ -27,16 +27,7 @@ class FrozenNorm(nn.Module):
     def forward(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
         scale = self.weight * (self.running_var + 1e-5).rsqrt()
         shift = self.bias - self.running_mean * scale
-        weight = conv.weight * scale[:, None, None, None]
-        if conv.stride == (2, 2) and conv.kernel_size == (3, 3) and _trains_on_cpu_unmixed(weight):
-            # PyTorch's CPU kernel for this weight gradient runs at a fifth of the speed of a matrix product.
-            padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
-            return convolve(padded, weight, shift, stride=2).permute(0, 3, 1, 2)
-        return F.conv2d(x, weight, shift, conv.stride, conv.padding)
-
-
-def _trains_on_cpu_unmixed(weight: Tensor) -> bool:
-    return weight.requires_grad and weight.is_cpu and not torch.is_autocast_enabled("cpu")
+        return conv2d(x, conv.weight * scale[:, None, None, None], shift, conv.stride[0])
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:

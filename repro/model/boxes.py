@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 from torchvision.ops import nms
 
-from repro.data.geometry import Size
-
 _MAX_LOG_GROWTH = math.log(1000 / 16)
 
 
@@ -22,13 +20,17 @@ def encode(references: Tensor, boxes: Tensor) -> Tensor:
     return torch.cat([(to_centre - from_centre) / from_side, (to_side / from_side).log()], dim=-1)
 
 
-def decode(references: Tensor, offsets: Tensor, size: Size) -> Tensor:
-    """[..., 4] The inverse of `encode`, clipped to an image of `size`."""
+def decode(references: Tensor, offsets: Tensor, size: Tensor) -> Tensor:
+    """[..., 4] The inverse of `encode`, clipped to images whose height and width are `size` [..., 2]."""
     centre, side = _centre_and_side(references)
     centre = centre + offsets[..., :2] * side
     half = side * offsets[..., 2:].clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH).exp() / 2
-    limit = centre.new_tensor([size[1], size[0]] * 2)
-    return torch.cat([centre - half, centre + half], dim=-1).clamp(min=0).minimum(limit)
+    return torch.cat([centre - half, centre + half], dim=-1).clamp(min=0).minimum(size.flip(-1).tile(2))
+
+
+def present(boxes: Tensor) -> Tensor:
+    """[...] Lists of boxes are padded to a fixed length with empty ones. This is False for those."""
+    return (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
 
 
 def best_after_nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, count: int) -> Tensor:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from repro.data.geometry import Size
 from repro.model.backbone import ResNet
+from repro.model.boxes import present
 from repro.model.fpn import FPN
 from repro.model.patches import cut_patches
 from repro.model.roi_head import Objects, RoiHead
@@ -16,10 +16,10 @@ from repro.recipe import PIXEL_STATISTICS, Recipe
 
 class Batch(NamedTuple):
     images: Tensor  # [N, H, W, 3] 8-bit RGB, each image at the top left of its canvas
-    sizes: list[Size]  # before padding
-    proposals: list[Tensor]  # [R, 4] per image, for Fast R-CNN; otherwise empty
-    objects: list[Objects]  # per image, when training an RoI head; otherwise empty
-    anchor_samples: AnchorSamples | None  # when training an RPN
+    sizes: Tensor  # [N, 2] height and width before padding
+    proposals: Tensor | None = None  # [N, R, 4] for Fast R-CNN, padded with empty boxes
+    objects: Objects | None = None  # when training an RoI head
+    anchor_samples: AnchorSamples | None = None  # when training an RPN
 
 
 class Detector(nn.Module):
@@ -48,37 +48,38 @@ class Detector(nn.Module):
             patches = self.pyramid.patches if self.pyramid else cut_patches
             return self.rpn.losses(patches(features, samples.cells), samples)
 
-        features, losses, proposals = (
-            self.pyramid(features) if self.pyramid else features,
-            {},
-            batch.proposals,
-        )
+        features = self.pyramid(features) if self.pyramid else features
+        losses, proposals = {}, batch.proposals
         if self.rpn is not None and samples is not None:
             losses = self.rpn.losses(cut_patches(features, samples.cells), samples)
-            proposals = [boxes.float() for boxes, _ in self.rpn(features, batch.sizes, for_training=True)]
-        rois = [self.roi_head.sample(*image) for image in zip(proposals, batch.objects, strict=True)]
-        return losses | self.roi_head.losses(features, rois, batch.sizes)
+            proposals = self.rpn.propose(features, batch.sizes, for_training=True)[0].float()
+        assert proposals is not None
+        assert batch.objects is not None
+        return losses | self.roi_head.losses(features, self.roi_head.sample(proposals, batch.objects), batch.sizes)
 
-    def predict(self, batch: Batch, for_training: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """Boxes [D, 4], scores [D] and labels [D] of a batch of one image. An RPN alone gives its proposals,
-        and with `for_training` the larger number that a Fast R-CNN trains on."""
-        features = self.backbone(self.normalise(batch))
+    def predict(self, batch: Batch, for_training: bool = False) -> list[tuple[Tensor, ...]]:
+        """Each image's boxes [D, 4], scores [D] and labels [D]. An RPN alone gives its proposals, and with
+        `for_training` the larger number that a Fast R-CNN trains on."""
+        features, proposals = self.backbone(self.normalise(batch)), batch.proposals
         features = self.pyramid(features) if self.pyramid else features
-        if self.rpn is None:
-            [proposals] = batch.proposals
-        else:
-            [(proposals, scores)] = self.rpn(features, batch.sizes, for_training)
-        if self.roi_head is None:
-            return proposals, scores, torch.zeros_like(scores, dtype=torch.long)
-        return self.roi_head.detect(features, proposals, batch.sizes[0])
+        if self.rpn is not None:
+            proposals, scores = self.rpn.propose(features, batch.sizes, for_training)
+        assert proposals is not None
+        if self.roi_head is not None:
+            return self.roi_head.detect(features, proposals, batch.sizes)
+        columns = proposals, scores, torch.zeros_like(scores, dtype=torch.long)
+        return [tuple(column[image, real] for column in columns) for image, real in enumerate(present(proposals))]
 
     def normalise(self, batch: Batch) -> Tensor:
         """[N, 3, H, W] channels-last, zero over the padding."""
         pixels = batch.images.flip(-1) if self.recipe.backbone.style == "msra" else batch.images
-        pixels = pixels.to(self.pixel_mean.dtype).sub_(self.pixel_mean).div_(self.pixel_deviation)
-        for image, (height, width) in zip(pixels, batch.sizes, strict=True):
-            image[height:] = image[:, width:] = 0
-        return pixels.permute(0, 3, 1, 2)
+        _, height, width, _ = pixels.shape
+        # Whole rows at a time: a CPU cannot vectorise over three channels.
+        rows = pixels.flatten(2).to(self.pixel_mean.dtype)
+        rows.sub_(self.pixel_mean.tile(width)).div_(self.pixel_deviation.tile(width))
+        rows.mul_((torch.arange(height, device=rows.device) < batch.sizes[:, :1]).to(rows)[:, :, None])
+        rows.mul_((torch.arange(3 * width, device=rows.device) < 3 * batch.sizes[:, 1:]).to(rows)[:, None])
+        return rows.view(pixels.shape).permute(0, 3, 1, 2)
 
 
 def _pyramid(recipe: Recipe) -> FPN:

@@ -5,12 +5,14 @@ M5 = lateral(C5)      Mk = lateral(Ck) + upsample(Mk+1)      Pk = output(Mk)    
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.model.patches import Window, convolve, weight_and_bias
+from repro.model.convolution import Conv
+from repro.model.patches import Window
 from repro.recipe import TOP_LEVEL
 
 
@@ -31,8 +33,8 @@ class FPN(nn.Module):
         outputs = sorted({min(level, TOP_LEVEL) for level in levels})
         self.finest, self.top = outputs[0], TOP_LEVEL if top_down else outputs[-1]
         laterals = range(self.finest, self.top + 1) if lateral else [self.top]
-        self.lateral = nn.ModuleDict({str(k): nn.Conv2d(channels_in[k], channels, 1) for k in laterals})
-        self.output = nn.ModuleDict({str(k): nn.Conv2d(channels, channels, 3, padding=1) for k in outputs})
+        self.lateral = nn.ModuleDict({str(k): Conv(channels_in[k], channels, 1) for k in laterals})
+        self.output = nn.ModuleDict({str(k): Conv(channels, channels, 3) for k in outputs})
 
     def forward(self, features: dict[int, Tensor]) -> dict[int, Tensor]:
         merged = self._merged(features, down_to=self.finest)
@@ -54,10 +56,10 @@ class FPN(nn.Module):
             else:
                 terms = [window.parents().take(merged[source + 1])] if self._descends_to(source) else []
                 if str(source) in self.lateral:
-                    terms.append(convolve(window.take(features[source]), *weight_and_bias(self.lateral[str(source)])))
+                    terms.append(cast(Conv, self.lateral[str(source)]).on_patches(window.take(features[source])))
                 patch = reduce(torch.add, terms)
             inside = window.inside(features[source])
-            smoothed = convolve(patch * inside, *weight_and_bias(self.output[str(source)]), stride=spacing)
+            smoothed = cast(Conv, self.output[str(source)]).on_patches(patch * inside, stride=spacing)
             patches[level] = smoothed * inside[:, 1:-1:spacing, 1:-1:spacing]
         return patches
 

@@ -15,7 +15,7 @@ from repro.model.anchors import AnchorGrid, Places
 from repro.recipe import Rpn
 
 _SLACK = 0.01  # pixels; far above the float32 rounding of an anchor's corner
-_PAIRS_AT_ONCE = 1 << 20  # bounds memory on crowded images
+_PAIRS_AT_ONCE = 1 << 16  # keeps the work in the cache, and bounds memory on crowded images
 
 
 class Matches(NamedTuple):
@@ -25,24 +25,31 @@ class Matches(NamedTuple):
     best_iou: Array  # [G] of each object with any anchor
 
 
-def match_anchors(grid: AnchorGrid, boxes: Array, settings: Rpn) -> Matches:
-    """Label every anchor against the objects `boxes` [G, 4]."""
+def match_anchors(grid: AnchorGrid, boxes: Array, settings: Rpn, images: Array | None = None) -> Matches:
+    """Label every anchor against the objects `boxes` [G, 4].
+
+    With `images` [G], the objects lie in several images of one size, and only the positives are sought. Image i's
+    anchors are then numbered from `i * len(grid)`.
+    """
     not_negative = np.zeros(len(grid), dtype=bool)
     best_iou = np.zeros(len(boxes), dtype=np.float32)
     if not len(boxes):
         return Matches(not_negative, np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.int64), best_iou)
 
-    first, extent = _windows(grid, boxes, settings.negative_iou)
+    first, extent = _windows(grid, boxes, settings.negative_iou if images is None else settings.positive_iou)
     batch_of_object = np.cumsum(extent.prod(axis=-1).sum(axis=(1, 2))) // _PAIRS_AT_ONCE
     cuts = [0, *np.flatnonzero(np.diff(batch_of_object)) + 1, len(boxes)]
     candidates = []
     for start, end in pairwise(cuts):
         objects, places = _cells_in(first[start:end], extent[start:end])
         objects += start
-        anchors, iou = grid.index(places), _paired_iou(boxes[objects], grid.boxes(places))
+        anchors, iou = grid.index(places), _paired_iou(boxes.take(objects, axis=0), grid.boxes(places))
         np.maximum.at(best_iou, objects, iou)
         claimed = (iou == best_iou[objects]) & (iou >= settings.best_anchor_floor) & (iou > 0)
-        not_negative[anchors[claimed | (iou >= settings.negative_iou)]] = True
+        if images is None:
+            not_negative[anchors[claimed | (iou >= settings.negative_iou)]] = True
+        else:
+            anchors += images[objects] * len(grid)
         positive = np.flatnonzero(claimed | (iou >= settings.positive_iou))
         # A claim beats any overlap, and of several claims the last object's stands.
         priority = np.where(claimed[positive], 2.0 + objects[positive], iou[positive])
@@ -68,30 +75,38 @@ def sample_anchors(matches: Matches, settings: Rpn, rng: np.random.Generator) ->
     return anchors, np.concatenate([matches.objects[chosen], np.full(len(negatives), -1)])
 
 
+class Nearest:
+    """Each of G objects against the nearest anchor of every shape. Fields are [2, G, levels, A], x before y."""
+
+    def __init__(self, grid: AnchorGrid, boxes: Array) -> None:
+        corners = boxes.T.astype(np.float64)[:, :, None, None]
+        anchors = np.ascontiguousarray(grid.first_cell.transpose(2, 0, 1), dtype=np.float64)[:, None]
+        object_side, anchor_side = corners[2:] - corners[:2], anchors[2:] - anchors[:2]
+        self.step = grid.steps.T[:, None, :, None]
+        self.last_cell = np.stack([grid.columns, grid.rows])[:, None, :, None] - 1
+        self.centre = (corners[:2] + corners[2:] - anchors[:2] - anchors[2:]) / (2 * self.step)  # in cells
+        # Along each axis the overlap falls with the distance between centres, and ends at `touching`.
+        self.touching = (object_side + anchor_side) / 2
+        distance = np.abs(self.centre - np.clip(np.round(self.centre), 0, self.last_cell)) * self.step
+        self.overlap = np.minimum(np.minimum(object_side, anchor_side), self.touching - distance).clip(min=0)
+        self.areas = object_side[0] * object_side[1] + anchor_side[0] * anchor_side[1]  # [G, levels, A]
+
+    def best_iou(self, slack: float = 0) -> Array:
+        """[G] With every overlap taken to be `slack` pixels narrower."""
+        shared = np.multiply(*(self.overlap - slack).clip(min=0))
+        return (shared / (self.areas - shared)).max(axis=(1, 2))
+
+
 def _windows(grid: AnchorGrid, boxes: Array, threshold: float) -> tuple[Array, Array]:
     """First cell and extent in cells of the windows, each [G, levels, A, 2] as (x, y)."""
-    corners, anchors = boxes.astype(np.float64)[:, None, None], grid.first_cell.astype(np.float64)
-    object_side, anchor_side = corners[..., 2:] - corners[..., :2], anchors[..., 2:] - anchors[..., :2]
-    stride = grid.strides[:, None, None]
-    last_cell = np.stack([grid.columns, grid.rows], axis=1)[:, None] - 1
-    centre = (corners[..., :2] + corners[..., 2:] - anchors[..., :2] - anchors[..., 2:]) / (2 * stride)
-
-    # Along each axis the overlap falls with the distance between centres, and ends at `touching`.
-    touching = (object_side + anchor_side) / 2
-    nearest = np.abs(centre - np.clip(np.round(centre), 0, last_cell)) * stride
-    widest = np.minimum(np.minimum(object_side, anchor_side), touching - nearest)
-    areas = object_side.prod(axis=-1) + anchor_side.prod(axis=-1)
-    surely_shared = np.maximum(widest - _SLACK, 0).prod(axis=-1)
-    surely_best = (surely_shared / (areas - surely_shared)).max(axis=(1, 2), keepdims=True)
-
-    least_iou = 0.999 * np.minimum(threshold, surely_best)
-    least_shared = areas * least_iou / (1 + least_iou)
-    at_most = np.maximum(widest, 0) + _SLACK
-    least_overlap = least_shared[..., None] / at_most[..., ::-1]
-    reach = np.where(least_overlap <= at_most, touching - least_overlap + _SLACK, -stride) / stride
-    first = np.maximum(np.ceil(centre - reach), 0).astype(np.int64)
-    last = np.minimum(np.floor(centre + reach), last_cell).astype(np.int64)
-    return first, np.maximum(last - first + 1, 0)
+    nearest = Nearest(grid, boxes)
+    least_iou = 0.999 * np.minimum(threshold, nearest.best_iou(_SLACK))[:, None, None]
+    at_most = nearest.overlap + _SLACK
+    least_overlap = nearest.areas * least_iou / (1 + least_iou) / at_most[::-1]
+    reach = np.where(least_overlap <= at_most, (nearest.touching - least_overlap + _SLACK) / nearest.step, -1)
+    first = np.maximum(np.ceil(nearest.centre - reach), 0).astype(np.int64)
+    last = np.minimum(np.floor(nearest.centre + reach), nearest.last_cell).astype(np.int64)
+    return np.moveaxis(first, 0, -1), np.moveaxis(np.maximum(last - first + 1, 0), 0, -1)
 
 
 def _cells_in(first: Array, extent: Array) -> tuple[Array, Places]:

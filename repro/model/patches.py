@@ -1,10 +1,10 @@
-"""Small square patches of a feature map, and convolutions evaluated on them alone. Channels come last."""
+"""Small square patches of a feature map. Channels come last."""
 
 from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 
 class Window(NamedTuple):
@@ -42,26 +42,3 @@ def cut_patches(features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[i
     """{level: [S, 3, 3, C]} The zero-padded neighbourhood of each cell."""
     windows = {level: Window.around(centres, radius=1) for level, centres in cells.items()}
     return {k: window.take(features[k]) * window.inside(features[k]) for k, window in windows.items()}
-
-
-def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor]:
-    return layer.get_parameter("weight"), layer.get_parameter("bias")
-
-
-def convolve(patches: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
-    """[S, H, W, C] through a convolution with no padding, as one matrix product."""
-    (count, height, width, _), kernel = patches.shape, weight.shape[-1]
-    if kernel > 1 and (height, width) != (kernel, kernel):  # lay out each output cell's inputs in a row
-        cells = torch.arange(count * height * width, device=patches.device).view(count, height, width)
-        patches = F.embedding(cells.unfold(1, kernel, stride).unfold(2, kernel, stride), patches.flatten(0, 2))
-    kernels = weight.permute(0, 2, 3, 1).flatten(1)
-    product = linear(patches.reshape(-1, kernels.shape[1]), kernels, bias)
-    return product.view(count, (height - kernel) // stride + 1, (width - kernel) // stride + 1, len(weight))
-
-
-def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`F.linear`. On a CPU, PyTorch's 1x1 convolution reaches twice the speed of its matrix product on some chips."""
-    if rows.device.type != "cpu" or not len(rows):
-        return F.linear(rows, weight, bias)
-    as_image = rows[None, None].permute(0, 3, 1, 2)
-    return F.conv2d(as_image, weight[:, None, None].permute(0, 3, 1, 2), bias).permute(0, 2, 3, 1).flatten(0, 2)

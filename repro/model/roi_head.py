@@ -7,29 +7,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 
-from repro.data.geometry import Size
 from repro.model.backbone import stage
-from repro.model.boxes import best_after_nms, decode, encode, widened
-from repro.model.patches import linear
+from repro.model.boxes import best_after_nms, decode, encode, present, widened
+from repro.model.convolution import linear
 from repro.model.roi_pooling import RoiPooling
 from repro.recipe import Recipe
 
 
 class Objects(NamedTuple):
-    """What one image holds, for the RoI head."""
+    """What N images hold, for the RoI head. Each image's objects are padded to G with empty boxes."""
 
-    boxes: Tensor  # [G, 4]
-    labels: Tensor  # [G]
-    lottery: Tensor  # [G + proposals] a random number for each candidate RoI; the lowest are sampled
+    boxes: Tensor  # [N, G, 4]
+    labels: Tensor  # [N, G]
+    lottery: Tensor  # [N, G + proposals] a random number for each candidate RoI; the lowest are sampled
 
 
 class RoiSamples(NamedTuple):
-    """The R regions that one image's loss reads, foreground first."""
+    """The R regions that each image's loss reads, foreground first."""
 
-    candidates: Tensor  # [R] their numbers, among the objects followed by the proposals
-    boxes: Tensor  # [R, 4]
-    labels: Tensor  # [R] K for background
-    targets: Tensor  # [R, 4] zero for background
+    candidates: Tensor  # [N, R] their numbers, among the objects followed by the proposals
+    boxes: Tensor  # [N, R, 4]
+    labels: Tensor  # [N, R] K for background
+    targets: Tensor  # [N, R, 4] zero for background
+    used: Tensor  # [N, R] False once an image has run out of candidates
 
 
 class RoiHead(nn.Module):
@@ -50,8 +50,8 @@ class RoiHead(nn.Module):
         self.offsets = nn.Linear(width, 4 * class_count)
         self.register_buffer("offset_scales", torch.tensor(recipe.roi.offset_scales), persistent=False)
 
-    def forward(self, features: dict[int, Tensor], boxes: list[Tensor], sizes: list[Size]) -> tuple[Tensor, Tensor]:
-        """Class logits [R, K + 1] and offsets [R, K, 4] for all images' boxes."""
+    def forward(self, features: dict[int, Tensor], boxes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """Class logits [N, R, K + 1] and offsets [N, R, K, 4] for the boxes [N, R, 4]."""
         pooled = self.pooling(features, boxes, sizes)
         if self.settings.head == "conv5":
             hidden = self.layer4(pooled.contiguous(memory_format=torch.channels_last)).mean(dim=(2, 3))
@@ -59,48 +59,49 @@ class RoiHead(nn.Module):
             hidden = pooled.flatten(1)
             for layer in (self.fc1, self.fc2):
                 hidden = linear(hidden, layer.weight, layer.bias).relu()
-        return widened(self.classes(hidden)), widened(self.offsets(hidden)).unflatten(1, (-1, 4))
+        logits, offsets = (widened(layer(hidden)).unflatten(0, boxes.shape[:2]) for layer in (self.classes, self.offsets))
+        return logits, offsets.unflatten(2, (-1, 4))
 
     def sample(self, proposals: Tensor, objects: Objects) -> RoiSamples:
         """Draw foreground up to its share and fill up with background. The objects are candidates too."""
-        candidates = torch.cat([objects.boxes, proposals])
-        # One more column stands for "no object", so that an image may have none.
-        iou, match = F.pad(box_iou(candidates, objects.boxes), (0, 1)).max(dim=1)
-        shuffled = objects.lottery[: len(candidates)].argsort()
-        is_foreground = iou[shuffled] >= self.settings.positive_iou
-        foreground = shuffled[is_foreground][: int(self.settings.samples * self.settings.positive_fraction)]
-        background = shuffled[~is_foreground][: self.settings.samples - len(foreground)]
+        settings, shuffled = self.settings, objects.lottery.argsort(dim=1)
+        candidates = torch.cat([objects.boxes, proposals], dim=1).take_along_dim(shuffled[..., None], dim=1)
+        iou, match = box_iou(candidates, objects.boxes).max(dim=2)
+        is_foreground = present(candidates) & (iou >= settings.positive_iou)
+        is_background = present(candidates) & ~is_foreground
+        foreground = is_foreground & (is_foreground.cumsum(1) <= int(settings.samples * settings.positive_fraction))
+        background = is_background & (is_background.cumsum(1) <= settings.samples - foreground.sum(1, keepdim=True))
 
-        index, match = torch.cat([foreground, background]), match[foreground]
-        labels = F.pad(objects.labels[match], (0, len(background)), value=self.class_count)
-        targets = encode(candidates[foreground], objects.boxes[match]) / self.offset_scales
-        return RoiSamples(index, candidates[index], labels, F.pad(targets, (0, 0, 0, len(background))))
-
-    def losses(self, features: dict[int, Tensor], samples: list[RoiSamples], sizes: list[Size]) -> dict[str, Tensor]:
-        logits, offsets = self(features, [one.boxes for one in samples], sizes)
-        labels, targets = (
-            torch.cat([one.labels for one in samples]),
-            torch.cat([one.targets for one in samples]),
+        drawn = (2 * foreground + background).argsort(dim=1, descending=True, stable=True)[:, : settings.samples]
+        shuffled, match, foreground, background = (
+            column.gather(1, drawn) for column in (shuffled, match, foreground, background)
         )
-        per_group = torch.tensor([len(one.labels) for one in samples]).view(-1, self.images_per_loss).sum(dim=1)
-        divisor = per_group.repeat_interleave(per_group).to(logits)
+        boxes = candidates.take_along_dim(drawn[..., None], dim=1)
+        targets = encode(boxes, objects.boxes.take_along_dim(match[..., None], dim=1)) / self.offset_scales
+        labels = objects.labels.gather(1, match).where(foreground, self.class_count)
+        return RoiSamples(shuffled, boxes, labels, targets.where(foreground[..., None], 0), foreground | background)
 
-        own_offsets = offsets[torch.arange(len(labels)), labels.clamp(max=self.class_count - 1)]
-        beta = self.settings.smooth_l1_beta
-        box_loss = F.smooth_l1_loss(own_offsets, targets.to(own_offsets), beta=beta, reduction="none").sum(dim=1)
+    def losses(self, features: dict[int, Tensor], samples: RoiSamples, sizes: Tensor) -> dict[str, Tensor]:
+        logits, offsets = self(features, samples.boxes, sizes)
+        by_group = samples.used.view(len(logits) // self.images_per_loss, -1).to(logits)
+        weights = (by_group / by_group.sum(dim=1, keepdim=True).clamp(min=1)).view_as(samples.used)
+
+        own_class = samples.labels.clamp(max=self.class_count - 1)[..., None, None]
+        offsets, beta = offsets.take_along_dim(own_class, dim=2)[:, :, 0], self.settings.smooth_l1_beta
+        class_loss = F.cross_entropy(logits.transpose(1, 2), samples.labels, reduction="none")
+        box_loss = F.smooth_l1_loss(offsets, samples.targets.to(offsets), beta=beta, reduction="none").sum(dim=2)
         return {
-            "roi_class": (F.cross_entropy(logits, labels, reduction="none") / divisor).sum(),
-            "roi_box": (box_loss * (labels < self.class_count) / divisor).sum(),
+            "roi_class": (class_loss * weights).sum(),
+            "roi_box": (box_loss * (samples.labels < self.class_count) * weights).sum(),
         }
 
-    def detect(self, features: dict[int, Tensor], proposals: Tensor, size: Size) -> tuple[Tensor, Tensor, Tensor]:
-        """One image's boxes [D, 4], scores [D] and labels [D], best first."""
-        logits, offsets = self(features, [proposals], [size])
-        scores = logits.softmax(dim=1)[:, :-1]
-        roi, labels = (scores > self.settings.score_floor).nonzero(as_tuple=True)
-        boxes, scores = (
-            decode(proposals[roi], offsets[roi, labels] * self.offset_scales, size),
-            scores[roi, labels],
-        )
-        kept = best_after_nms(boxes, scores, labels, self.settings.nms_iou, self.settings.detections)
-        return boxes[kept], scores[kept], labels[kept]
+    def detect(self, features: dict[int, Tensor], proposals: Tensor, sizes: Tensor) -> list[tuple[Tensor, ...]]:
+        """Each image's boxes [D, 4], scores [D] and labels [D], best first."""
+        found: list[tuple[Tensor, ...]] = []
+        for rois, size, logits, offsets in zip(proposals, sizes, *self(features, proposals, sizes), strict=True):
+            scores = logits.softmax(dim=1)[:, :-1]
+            roi, labels = ((scores > self.settings.score_floor) & present(rois)[:, None]).nonzero(as_tuple=True)
+            boxes, scores = decode(rois[roi], offsets[roi, labels] * self.offset_scales, size), scores[roi, labels]
+            kept = best_after_nms(boxes, scores, labels, self.settings.nms_iou, self.settings.detections)
+            found.append((boxes[kept], scores[kept], labels[kept]))
+        return found

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from repro.data.geometry import Size
 from repro.model.anchors import AnchorGrid
-from repro.model.boxes import best_after_nms, decode, encode, widened
-from repro.model.patches import convolve, weight_and_bias
+from repro.model.boxes import best_after_nms, decode, encode, present, widened
+from repro.model.convolution import Conv
 from repro.recipe import Recipe
 
 
@@ -28,9 +28,9 @@ class AnchorSamples(NamedTuple):
 class Head(nn.Module):
     def __init__(self, channels: int, anchors_per_cell: int) -> None:
         super().__init__()
-        self.hidden = nn.Conv2d(channels, channels, 3, padding=1)
-        self.objectness = nn.Conv2d(channels, anchors_per_cell, 1)
-        self.offsets = nn.Conv2d(channels, 4 * anchors_per_cell, 1)
+        self.hidden = Conv(channels, channels, 3)
+        self.objectness = Conv(channels, anchors_per_cell, 1)
+        self.offsets = Conv(channels, 4 * anchors_per_cell, 1)
 
     def forward(self, feature: Tensor) -> tuple[Tensor, Tensor]:
         """A whole map [N, C, H, W] to logits [N, H * W * A] and offsets [N, H * W * A, 4]."""
@@ -38,13 +38,11 @@ class Head(nn.Module):
 
     def at_cells(self, patches: Tensor) -> tuple[Tensor, Tensor]:
         """Patches [S, 3, 3, C] to the logits [S, A] and offsets [S, A, 4] of their middle cells."""
-        return self._outputs(convolve(patches, *weight_and_bias(self.hidden)))
+        return self._outputs(self.hidden.on_patches(patches))
 
     def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = hidden.relu()
-        logits, offsets = (
-            widened(convolve(hidden, *weight_and_bias(conv))) for conv in (self.objectness, self.offsets)
-        )
+        hidden = hidden.relu_()
+        logits, offsets = widened(self.objectness.on_patches(hidden)), widened(self.offsets.on_patches(hidden))
         return logits.flatten(1), offsets.unflatten(3, (-1, 4)).flatten(1, 3)
 
 
@@ -74,34 +72,43 @@ class RPN(nn.Module):
             "rpn_box": (box_loss.sum(dim=1) * samples.positive * samples.weights).sum(),
         }
 
-    @torch.no_grad()
-    def forward(
-        self, features: dict[int, Tensor], sizes: list[Size], for_training: bool = False
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Proposals [R, 4] and their scores [R], best first, for images of `sizes` before padding."""
-        rpn = self.settings
-        candidates = rpn.train_candidates if for_training else rpn.test_candidates
-        wanted = rpn.train_proposals if for_training else rpn.test_proposals
-        finest = features[rpn.levels[0]]
-        canvas = finest.shape[2] << rpn.levels[0], finest.shape[3] << rpn.levels[0]
+    def forward(self, features: dict[int, Tensor], sizes: list[Size]) -> list[tuple[Tensor, Tensor]]:
+        """Each image's proposals [R, 4] and their scores [R], best first. `sizes` are those before padding."""
+        padded = self.propose(features, torch.tensor(sizes, device=features[self.settings.levels[0]].device))
+        return [(boxes[present(boxes)], scores[present(boxes)]) for boxes, scores in zip(*padded, strict=True)]
 
-        per_level = []
-        for level, anchors in zip(rpn.levels, _anchors(self.recipe, canvas, finest.device), strict=True):
+    @torch.no_grad()
+    def propose(self, features: dict[int, Tensor], sizes: Tensor, for_training: bool = False) -> tuple[Tensor, Tensor]:
+        """Proposals [N, R, 4] and their scores [N, R], best first and padded with empty boxes."""
+        rpn, candidates = self.settings, {}
+        for level in rpn.levels:
             logits, offsets = self.head(level)(features[level])
             # Stable, unlike `topk`: of equal scores, which upsampling makes common, the first anchor wins.
-            logits, best = (one[:, :candidates] for one in logits.sort(descending=True, stable=True))
-            offsets = offsets.take_along_dim(best[..., None], dim=1)
-            per_level.append((logits, offsets, anchors[best], torch.full_like(best, level)))
-        columns = [torch.cat(column, dim=1) for column in zip(*per_level, strict=True)]
+            logits, best = logits.sort(descending=True, stable=True)
+            best = best[:, : rpn.train_candidates if for_training else rpn.test_candidates]
+            candidates[level] = logits[:, : best.shape[1]], offsets.take_along_dim(best[..., None], dim=1), best
+        height, width = (side << rpn.levels[0] for side in features[rpn.levels[0]].shape[2:])
+        count = rpn.train_proposals if for_training else rpn.test_proposals
+        return self._suppress(candidates, (height, width), sizes, count)
 
-        proposals = []
-        for size, logits, offsets, anchors, levels in zip(sizes, *columns, strict=True):
-            boxes = decode(anchors, offsets, size)
-            visible = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
-            boxes, logits = boxes[visible], logits[visible]
-            kept = best_after_nms(boxes, logits, levels[visible], rpn.nms_iou, wanted)
-            proposals.append((boxes[kept], logits[kept].sigmoid()))
-        return proposals
+    @torch.compiler.disable  # NMS reads back to the host, so a compiled step breaks here
+    def _suppress(
+        self, candidates: dict[int, tuple[Tensor, Tensor, Tensor]], canvas: Size, sizes: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        per_level = [
+            (logits, offsets, anchors[best], torch.full_like(best, level))
+            for (level, (logits, offsets, best)), anchors in zip(
+                candidates.items(), _anchors(self.recipe, canvas, sizes.device), strict=True
+            )
+        ]
+        logits, offsets, anchors, levels = (torch.cat(column, dim=1) for column in zip(*per_level, strict=True))
+        boxes = decode(anchors, offsets, sizes[:, None])
+        proposals, scores = boxes.new_zeros(len(boxes), count, 4), logits.new_zeros(len(boxes), count)
+        for image, visible in enumerate(present(boxes)):
+            own_boxes, own_logits, own_levels = (column[image, visible] for column in (boxes, logits, levels))
+            kept = best_after_nms(own_boxes, own_logits, own_levels, self.settings.nms_iou, count)
+            proposals[image, : len(kept)], scores[image, : len(kept)] = own_boxes[kept], own_logits[kept].sigmoid()
+        return proposals, scores
 
 
 @lru_cache(maxsize=16)

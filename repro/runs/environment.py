@@ -2,30 +2,44 @@
 
 import platform
 from importlib import metadata
-
-import cv2
-import torch
+from pathlib import Path
 
 from repro.errors import InputError
 
 
-def choose_device(name: str) -> str:
-    if name == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
+def choose_device(name: str, local_ranks: int = 1) -> str:
     kind, _, index = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and (index or "0").isdigit()):
+    if name not in ("auto", "cpu") and not (kind == "cuda" and (index or "0").isdigit()):
         raise InputError(f"--device is auto, cpu, cuda or cuda:N, not {name!r}.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise InputError(f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs.")
-    return name
+    gpus = 0 if name == "cpu" else _gpu_count()
+    if kind == "cuda" and int(index or 0) >= gpus:
+        raise InputError(f"There is no device {name}: PyTorch sees {gpus} GPUs.")
+    if gpus and local_ranks > 1 and (index or local_ranks > gpus):
+        raise InputError(
+            f"{local_ranks} ranks need the first {local_ranks} GPUs, with no --device cuda:N, and PyTorch sees {gpus}. "
+            "CUDA_VISIBLE_DEVICES chooses among them."
+        )
+    return name if name != "auto" else "cuda" if gpus else "cpu"
 
 
-def describe_environment(device: str) -> dict[str, str]:
+def _gpu_count() -> int:
+    """Importing PyTorch takes over a second, and a command needs it for nothing else."""
+    if platform.system() == "Linux" and not any(any(Path("/dev").glob(node)) for node in ("nvidia*", "dxg", "kfd")):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def describe_environment(device: str, ranks: int = 1) -> dict[str, str]:
+    import cv2
+    import torch
+
     threads = torch.get_num_threads()
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # new in recent PyTorch
-    processor = f"{capabilities.get('cpu_name', platform.machine())}, {threads} threads"
+    processor = f"{capabilities.get('cpu_name', platform.machine())}, {threads} thread{'s' * (threads > 1)}"
     return {
-        "hardware": processor if device == "cpu" else torch.cuda.get_device_name(device),
+        "hardware": f"{ranks} x " * (ranks > 1) + (processor if device == "cpu" else torch.cuda.get_device_name(device)),
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in ("torch", "torchvision", "numpy")},
         "opencv": cv2.__version__,

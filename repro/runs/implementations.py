@@ -12,10 +12,10 @@ from repro.recipe import Recipe
 
 _SHARED_SOURCES = (
     "recipe.py",
-    "runs/worker.py",
-    *(f"data/{name}.py" for name in ("geometry", "plan", "proposals", "split")),
+    "runs/work.py",
+    *(f"data/{name}.py" for name in ("geometry", "images", "plan", "proposals", "split")),
 )
-_SHARED_ENGINE = ("checkpoint", "journal", "side", "weights")
+_SHARED_ENGINE = ("checkpoint", "journal", "ranks", "side", "weights")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Implementation:
 
 IMPLEMENTATIONS = {
     "repro": Implementation(
-        "ours", "repro.engine.ours:Ours", (PACKAGE / "model", PACKAGE / "engine", PACKAGE / "data/images.py")
+        "ours", "repro.engine.ours:Ours", (PACKAGE / "model", PACKAGE / "engine")
     ),
     "mmdet": Implementation(
         "MMDetection",

@@ -1,7 +1,8 @@
 """What a worker is asked to do, and the files of a run's folder."""
 
+import signal
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel
 
@@ -23,12 +24,18 @@ Action = Literal[
     "predict",  # with the weights of `start_from`
     "propose",  # store an RPN's proposals for both splits
     "trace",  # record every stage of a few steps
-    "time",  # train, and keep only the log
 ]
 
 
 def proposals_file(folder: Path, split: str) -> Path:
     return folder / f"proposals-{split}.npy"
+
+
+class Timing(NamedTuple):
+    """Makes a `train` or `predict` job keep only its log."""
+
+    steps: int
+    counts_flops: bool  # in one more step
 
 
 class Job(BaseModel, frozen=True):
@@ -44,7 +51,11 @@ class Job(BaseModel, frozen=True):
     start_from: Path | None = None  # a model file
     proposals: Path | None = None  # the folder of a `propose` run
     replay: Path | None = None  # another side's trace, whose samples to draw
-    tuned: bool = True
+    variant: Literal["tuned", "stock", "compiled-ops"] = "tuned"  # of a baseline
+    compiled: bool = False
+    nproc: int = 1
+    timing: Timing | None = None
+    tensorboard: bool = False
     checkpoint_seconds: float = 120
 
 
@@ -53,8 +64,21 @@ class Outcome(BaseModel, frozen=True):
 
     error: str | None = None
     exit_status: int = 0
+    lone_rank: int | None = None  # the rank that failed while others may have gone on
     environment: dict[str, str] = {}
+    measured: dict[str, float] = {}
+
+    @classmethod
+    def of_dead_worker(cls, status: int, folder: Path, rank: int | None = None) -> Self:
+        cause = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        guess = ", perhaps for lack of memory" * (status == -signal.SIGKILL)
+        return cls(error=f"The worker {cause}{guess} (see {folder / WORKER_OUTPUT})", exit_status=1, lone_rank=rank)
 
     def check(self, label: str) -> None:
         if self.error:
-            raise (InputError if self.exit_status == InputError.exit_status else RunError)(f"{label}: {self.error}")
+            where = label if self.lone_rank is None else f"{label}, rank {self.lone_rank}"
+            raise (InputError if self.exit_status == InputError.exit_status else RunError)(f"{where}: {self.error}")
+
+
+def read_outcome(folder: Path) -> Outcome | None:
+    return Outcome.model_validate_json((folder / OUTCOME).read_bytes()) if (folder / OUTCOME).exists() else None

@@ -1,9 +1,13 @@
 """Runs jobs in a process of their own, and shows their progress."""
 
+import itertools
+import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +16,8 @@ from rich.console import Console
 from rich.markup import escape
 
 from repro.files import PACKAGE, write_text
-from repro.runs.job import JOB, OUTCOME, WORKER_OUTPUT, Job, Outcome
+from repro.runs import cluster
+from repro.runs.job import JOB, OUTCOME, WORKER_OUTPUT, Job, Outcome, read_outcome
 
 # By default glibc gives each large tensor back to the kernel, and faults it in again on the next step. These
 # keep it instead, in huge pages, and switch off the small-block caches that would fragment what is kept.
@@ -29,28 +34,81 @@ class Launch(NamedTuple):
 
 
 def launch(launches: Sequence[Launch]) -> list[Outcome]:
-    """Do the jobs one after another in one new process."""
+    """Do the jobs one after another in one new process, or in one for each rank."""
     for _, job, folder in launches:
         write_text(folder / JOB, job.model_dump_json(indent=1) + "\n")
         (folder / OUTCOME).unlink(missing_ok=True)
+    folders, nproc = [str(one.folder) for one in launches], launches[0].job.nproc
+    if nproc > 1 and cluster.size() == 1:
+        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // nproc))}
+        process = _process(["repro.runs.torchrun", str(nproc)], folders, threads)
+    else:
+        process = _process(["repro.runs.worker"], folders, _as_rank(_tell_followers(folders)) if nproc > 1 else {})
+    with process as worker:
+        _show_progress(worker, launches)
+    return [read_outcome(one.folder) or Outcome.of_dead_worker(worker.returncode, one.folder) for one in launches]
+
+
+@contextmanager
+def scratch_folder(purpose: str) -> Iterator[Path]:
+    """For jobs whose files are not kept. Several machines share the current folder, but not the temporary one."""
+    with tempfile.TemporaryDirectory(prefix=f"fpn-repro-{purpose}-", dir="." if cluster.size() > 1 else None) as name:
+        yield Path(name).resolve()
+
+
+@contextmanager
+def leading() -> Iterator[None]:
+    """Around a whole command. Under torchrun, it lets the other ranks go at the end."""
+    try:
+        yield
+    finally:
+        if cluster.size() > 1:
+            _tell_followers([])
+
+
+def follow() -> None:
+    """All that a rank other than the first does under torchrun."""
+    for number in itertools.count():
+        if not (folders := json.loads(cluster.store("launches").get(str(number)))):
+            return
+        with _process(["repro.runs.worker"], folders, _as_rank(number)) as worker:
+            pass
+        if worker.returncode:  # failing too makes torchrun end the ranks that wait for this one
+            folder = Path(folders[0])
+            said = read_outcome(folder) if worker.returncode > 0 else None
+            (said or Outcome.of_dead_worker(worker.returncode, folder, int(os.environ["RANK"]))).check(folder.name)
+
+
+def _tell_followers(folders: list[str]) -> int:
+    launches = cluster.store("launches")
+    number = launches.add("count", 1) - 1
+    launches.set(str(number), json.dumps(folders))
+    return number
+
+
+def _as_rank(number: int) -> dict[str, str]:
+    return {cluster.LAUNCH: str(number)}
+
+
+@contextmanager
+def _process(module: list[str], folders: list[str], defaults: dict[str, str]) -> Iterator[subprocess.Popen[str]]:
     # The worker must import this very code, whatever lies in the current folder.
-    command = [sys.executable, "-P", "-m", "repro.runs.worker", *(str(one.folder) for one in launches)]
+    command = [sys.executable, "-P", "-m", *module, *folders]
     search_path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
-    environment = _KEEP_FREED_MEMORY | dict(os.environ) | {"PYTHONPATH": search_path}
-    with (launches[0].folder / WORKER_OUTPUT).open("a") as output:
+    environment = _KEEP_FREED_MEMORY | defaults | dict(os.environ) | {"PYTHONPATH": search_path}
+    with (Path(folders[0]) / WORKER_OUTPUT).open("a") as output:
         # In a session of its own, so that Ctrl-C reaches it only as one orderly request to stop.
         worker = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=output, env=environment, text=True, start_new_session=True
         )
     try:
-        _show_progress(worker, launches)
+        yield worker
+        worker.communicate()
     except BaseException:
         worker.terminate()
         messages.print("Stopping. The same command carries on from here.")
-        raise
-    finally:
         worker.communicate()
-    return [_outcome(one.folder, worker.returncode) for one in launches]
+        raise
 
 
 def _show_progress(worker: subprocess.Popen[str], launches: Sequence[Launch]) -> None:
@@ -83,10 +141,3 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.0f} s"
-
-
-def _outcome(folder: Path, status: int) -> Outcome:
-    if (folder / OUTCOME).exists():
-        return Outcome.model_validate_json((folder / OUTCOME).read_bytes())
-    cause = "was killed, perhaps for lack of memory" if status == -9 else f"ended with status {status}"
-    return Outcome(error=f"The worker {cause} (see {folder / WORKER_OUTPUT})", exit_status=1)

@@ -1,0 +1,53 @@
+"""Convolutions, each by the route that is quickest on its device. Every route is the same function."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from repro.model.cpu_convolution import Conv3x3, as_map
+
+
+def eager_on_cpu(tensor: Tensor) -> bool:
+    """True where shapes may follow the data, and PyTorch's own choice of kernel is worth overruling."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
+    """`F.conv2d` of [N, C, H, W], padded to keep its size at stride 1."""
+    count, channels, height, width = x.shape
+    if weight.shape[-1] == 3 and eager_on_cpu(x) and not torch.is_autocast_enabled("cpu"):
+        # Only on wide, large maps does the saving outweigh the extra passes over the map and the kernel.
+        large = channels >= 128 and count * height * width >= 10 * channels and min(height, width) > 7
+        if large if stride == 1 else channels >= 64 and weight.requires_grad:
+            return Conv3x3.apply(x, weight, bias, stride)
+    return F.conv2d(x, weight, bias, stride, padding=weight.shape[-1] // 2)
+
+
+class Conv(nn.Conv2d):
+    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__(inputs, outputs, kernel, padding=kernel // 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """A whole map [N, C, H, W]."""
+        return conv2d(x, self.weight, self.get_parameter("bias"))
+
+    def on_patches(self, patches: Tensor, stride: int = 1) -> Tensor:
+        """[S, H, W, C], with no padding."""
+        return convolve(patches, self.weight, self.get_parameter("bias"), stride)
+
+
+def convolve(patches: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
+    """[S, H, W, C] through a convolution with no padding, as one matrix product."""
+    (count, height, width, _), kernel = patches.shape, weight.shape[-1]
+    if kernel > 1 and (height, width) != (kernel, kernel):  # lay out each output cell's inputs in a row
+        cells = torch.arange(count * height * width, device=patches.device).view(count, height, width)
+        patches = F.embedding(cells.unfold(1, kernel, stride).unfold(2, kernel, stride), patches.flatten(0, 2))
+    kernels = weight.permute(0, 2, 3, 1).flatten(1)
+    product = linear(patches.reshape(-1, kernels.shape[1]), kernels, bias)
+    return product.view(count, (height - kernel) // stride + 1, (width - kernel) // stride + 1, len(weight))
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if not eager_on_cpu(rows) or not len(rows):
+        return F.linear(rows, weight, bias)
+    return F.conv2d(as_map(rows), weight[:, None, None].permute(0, 3, 1, 2), bias).permute(0, 2, 3, 1).flatten(0, 2)

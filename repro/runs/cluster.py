@@ -1,0 +1,32 @@
+"""A command that torchrun has started on several machines. The first rank does what the command says. The others
+only start a worker whenever it does, so no collective call is pending while it scores and plots."""
+
+import os
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+LAUNCH = "FPN_REPRO_LAUNCH"  # tells one launch's workers from the next's
+
+
+def size() -> int:
+    """The number of ranks that torchrun started this command on; 1 without torchrun."""
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+
+
+def is_follower() -> bool:
+    return size() > 1 and os.environ["RANK"] != "0"
+
+
+def store(prefix: str) -> Any:
+    import torch.distributed as dist
+
+    # torchrun's store outlives a restart of its ranks.
+    return dist.PrefixStore(f"fpn-repro/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{prefix}", _connection())
+
+
+@cache
+def _connection() -> Any:
+    import torch.distributed as dist
+
+    return next(dist.rendezvous("env://", timeout=timedelta(days=20)))[0]

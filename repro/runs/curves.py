@@ -1,0 +1,30 @@
+"""Live loss curves for TensorBoard."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from repro.engine.journal import Journal
+
+
+@contextmanager
+def live_curves(journal: Journal, wanted: bool) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    writers: list[SummaryWriter] = []
+
+    def write(step: int, losses: dict[str, float]) -> None:
+        if not writers:  # `purge_step` hides what a killed run drew beyond its checkpoint
+            writers.append(SummaryWriter(journal.folder / "tensorboard", purge_step=step, flush_secs=5))
+        for name, value in losses.items():
+            writers[0].add_scalar(f"loss/{name}", value, step)
+        writers[0].add_scalar("rate", journal.card.recipe.train.rate_at(step - 1), step)
+
+    journal.watchers.append(write)
+    try:
+        yield
+    finally:
+        for writer in writers:
+            writer.close()
