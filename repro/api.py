@@ -31,19 +31,26 @@ def train(
     profile: str | None = None,
     settings: Sequence[str] = (),
     seed: int = 0,
+    val_share: float | None = None,
     device: str = "auto",
     out: str | Path | None = None,
 ) -> single.Trained:
     """Train one model, or reuse the finished run. Returns its `weights` file, `proposer` file and `scores`."""
-    options = Options(_path(data), recipe, profile, settings, device=device, out=_path(out))
+    options = Options(_path(data), recipe, profile, settings, val_share=val_share, device=device, out=_path(out))
     return single.train(options, row, "repro", seed)
 
 
 def evaluate(
-    weights: str | Path, data: str | Path | None = None, *, proposer: str | Path | None = None, device: str = "auto"
+    weights: str | Path,
+    data: str | Path | None = None,
+    *,
+    proposer: str | Path | None = None,
+    val_share: float | None = None,
+    device: str = "auto",
 ) -> Scores:
     """A model's scores on the validation split. A Fast R-CNN also needs the RPN that proposes for it."""
-    return single.evaluate(Options(_path(data), device=device), Path(weights), _path(proposer), "repro").scores
+    options = Options(_path(data), val_share=val_share, device=device)
+    return single.evaluate(options, Path(weights), _path(proposer), "repro")[1].scores
 
 
 def _path(path: str | Path | None) -> Path | None:

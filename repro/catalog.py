@@ -1,10 +1,11 @@
 """Recipes, profiles and rows from YAML, layered into one `Recipe` per row."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -16,6 +17,7 @@ from repro.recipe import Recipe, Settings, Task
 CONFIGS = RESOURCES / "configs"
 MAX_YAML_BYTES = 1 << 20
 Layer = dict[str, dict[str, Any]]  # section -> setting -> value
+Kind = TypeVar("Kind", bound=Settings)
 
 
 class Row(Settings):
@@ -35,6 +37,11 @@ class Profile(Settings):
     seconds_per_step: dict[Task, float]  # on two CPU cores, for the estimate
     settings: Layer = {}
     detector_settings: Layer = {}
+
+
+class AnchorSet(Settings):
+    title: str = ""
+    settings: Layer
 
 
 class RecipeFile(Settings):
@@ -62,20 +69,23 @@ class Catalog:
     rows: dict[str, Row]
 
     @classmethod
-    def load(cls, recipe: str = "paper", profile: str = "demo", overrides: Sequence[str] = ()) -> Self:
+    def load(
+        cls, recipe: str = "paper", profile: str = "demo", overrides: Sequence[str] = (), anchors: str | None = None
+    ) -> Self:
         profiles = _read_yaml(CONFIGS / "profiles.yaml")
         if profile not in profiles:
             raise unknown("profile", profile, profiles)
         built_in = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
         is_file = recipe not in built_in and (Path(recipe).suffix != "" or Path(recipe).is_file())
-        custom = _read_recipe(Path(recipe)) if is_file else RecipeFile(extends=recipe)
+        custom = _read_settings(Path(recipe), RecipeFile) if is_file else RecipeFile(extends=recipe)
         base_name = custom.extends or "paper"
         if base_name not in built_in:
             raise unknown("recipe", base_name, built_in)
         rows = {name: Row(**row) for name, row in _built_in_rows().items()} | custom.rows
         _check_row_links(rows)
-        base, scale = _read_recipe(built_in[base_name]), Profile(**profiles[profile])
-        return cls(Path(recipe).stem, base_name, profile, base, custom, scale, _parse_overrides(overrides), rows)
+        base, scale = _read_settings(built_in[base_name], RecipeFile), Profile(**profiles[profile])
+        chosen = _merge(anchor_set(anchors).settings if anchors else {}, _parse_overrides(overrides))
+        return cls(Path(recipe).stem, base_name, profile, base, custom, scale, chosen, rows)
 
     def row(self, name: str) -> Row:
         if name not in self.rows:
@@ -87,7 +97,7 @@ class Catalog:
         return self.is_rpn(row.same_as) if row.same_as else row.task == "rpn"
 
     def recipe(self, row_name: str) -> Recipe:
-        """Later layers win: built-in recipe, profile, row, the user's recipe file, `--set`."""
+        """Later layers win: built-in recipe, profile, row, the user's recipe file, `--anchors`, `--set`."""
         row = self.row(row_name)
         if row.same_as:
             return self.recipe(row.same_as)
@@ -124,16 +134,37 @@ class Catalog:
         return self.profile_name == "full" and not changed and not rows_replaced
 
 
+@cache
+def named_anchor_sets() -> dict[str, AnchorSet]:
+    return {name: AnchorSet(**entry) for name, entry in _read_yaml(CONFIGS / "anchors.yaml").items()}
+
+
+def anchor_set(name: str) -> AnchorSet:
+    """A named set, or the one in a file."""
+    if name in named_anchor_sets():
+        return named_anchor_sets()[name]
+    if not Path(name).suffix and not Path(name).is_file():
+        raise unknown("anchor set", name, named_anchor_sets())
+    return _read_settings(Path(name), AnchorSet)
+
+
 def setting_names(layer: Layer) -> Iterator[str]:
     return (f"{section}.{key}" for section, settings in layer.items() for key in settings)
 
 
 def explain(error: ValidationError) -> str:
     """The first few of pydantic's complaints, each with its place."""
-    return "; ".join(
-        ": ".join(filter(None, [".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")]))
-        for item in error.errors()[:3]
-    )
+    return "; ".join(map(_complaint, error.errors()[:3]))
+
+
+def _complaint(item: Any) -> str:
+    place, message = ".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")
+    if item["type"] == "literal_error":
+        valid = re.findall(r"'(.*?)'", item["ctx"]["expected"]) or re.findall(r"\d+", item["ctx"]["expected"])
+        message = str(unknown("value", str(item["input"]), valid))
+    elif item["type"] == "extra_forbidden" and item["loc"][0] == "rows":
+        message = str(unknown("key", item["loc"][-1], Row.model_fields))
+    return f"{place}: {message}" if place else message
 
 
 def _check_weights(recipe: Recipe, style_given: bool) -> None:
@@ -187,15 +218,15 @@ def _built_in_rows() -> dict[str, Any]:
     return _read_yaml(CONFIGS / "rows.yaml")
 
 
-def _read_recipe(path: Path) -> RecipeFile:
+def _read_settings(path: Path, kind: type[Kind]) -> Kind:
     content = _read_yaml(path)
     if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a mapping with keys such as `extends` and `settings`.")
+        raise InputError(f"{path} must hold a mapping with keys such as `settings`.")
     for key in content:
-        if key not in RecipeFile.model_fields:
-            raise unknown(f"key in {path}:", str(key), RecipeFile.model_fields)
+        if key not in kind.model_fields:
+            raise unknown(f"key in {path}:", str(key), kind.model_fields)
     try:
-        return RecipeFile.model_validate(content)
+        return kind.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from error
 

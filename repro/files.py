@@ -40,6 +40,12 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
 
 
+def refuse_newer_format(content: Any, known: int, path: Path) -> Any:
+    if isinstance(content, dict) and content.get("format") in range(known + 1, 1000):
+        raise InputError(f"{path} was written by a newer fpn-repro. Upgrade to open it.")
+    return content
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which replaces `path` only once it is whole and on disk."""

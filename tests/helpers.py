@@ -39,7 +39,7 @@ def write_json(path, content):
 
 def write_split(root, images, name="train2017"):
     """Writes noise images with their annotation file, and returns the split as read back."""
-    content, rng = coco_file(images), np.random.default_rng(0)
+    content, rng = coco_file(images), np.random.default_rng(len(name))
     (root / name).mkdir(parents=True, exist_ok=True)
     for image in content["images"]:
         pixels = rng.integers(0, 256, (image["height"], image["width"], 3), dtype=np.uint8)

@@ -12,6 +12,7 @@ from repro.data.coco import read_annotations
 from repro.data.dataset import open_dataset
 from repro.data.geometry import canvas, resized
 from repro.data.images import read_image
+from repro.data.layouts import DataSource
 from repro.data.plan import Plan
 from repro.data.proposals import read_proposals, scattered_boxes, write_proposals
 from repro.errors import InputError
@@ -44,15 +45,15 @@ def test_real_exports_load(real_data):
 @pytest.mark.parametrize(
     ("split", "change", "message"),
     [
-        ("train", lambda c: c.pop("categories"), "categories: Field required"),
-        ("train", lambda c: c["annotations"][1].update(bbox=[1, 2, 3]), "annotations.1.bbox"),
+        ("train", lambda c: c.pop("categories"), "missing required field `categories`"),
+        ("train", lambda c: c["annotations"][1].update(bbox=[1, 2, 3]), "annotations[1]: Expected `array` of length 4"),
         ("train", lambda c: c["annotations"][1].update(bbox=[1, 2, 3, float("nan")]), "finite"),
-        ("train", lambda c: c["annotations"][0].update(image_id=77), "does not list: 77"),
-        ("train", lambda c: c["images"][1].update(id=1), "more than one image: 1"),
+        ("train", lambda c: c["annotations"][0].update(image_id=77), "does not list (1): 77"),
+        ("train", lambda c: c["images"][1].update(id=1), "more than one image (1): 1"),
         ("train", lambda c: [one.update(iscrowd=1) for one in c["annotations"]], "no training box"),
         ("val", lambda c: c["images"][0].update(file_name="gone.png"), "gone.png: No such file"),
         ("val", lambda c: c["images"][0].update(width=160), "is 80x60, but annotated as 160x60"),
-        ("val", lambda c: c["categories"][0].update(name="cow"), "not trained on: cow"),
+        ("val", lambda c: c["categories"][0].update(name="cow"), "not trained on (1): cow"),
     ],
 )
 def test_bad_data_is_refused_before_any_work(split, change, message, command, launched, tmp_path):
@@ -77,7 +78,7 @@ def test_splits_are_matched_by_class_name_and_keep_their_own_ids(tmp_path):
             one["category_id"] = 3 - one["category_id"]
 
     edit(write_dataset(tmp_path), "val", exchange_ids)
-    dataset = open_dataset(tmp_path, INPUT)
+    dataset = open_dataset(DataSource(tmp_path), INPUT)
     assert dataset.val.labels.tolist() == dataset.train.labels.tolist() == [0, 1, 1]
     assert dataset.val.class_ids.tolist() == ["2", "1"]
 
@@ -89,7 +90,7 @@ def test_empty_boxes_are_kept_for_scoring_but_not_trained_on(tmp_path):
 
 def test_the_fingerprint_follows_content_and_not_location(tmp_path):
     def fingerprint(name):
-        return open_dataset(tmp_path / name, INPUT).fingerprint
+        return open_dataset(DataSource(tmp_path / name), INPUT).fingerprint
 
     for name in "bcd":
         shutil.copytree(write_dataset(tmp_path / "a"), tmp_path / name)
@@ -115,10 +116,10 @@ def test_a_truncated_image_is_named_and_never_read_in_part(tmp_path):
 
 
 def test_generated_scenes_repeat_and_spread_like_coco(tmp_path, monkeypatch):
-    first = open_dataset(None, INPUT)
+    first = open_dataset(DataSource(), INPUT)
     monkeypatch.setenv("FPN_REPRO_CACHE", str(tmp_path))
     assert scenes.generated_scenes().is_relative_to(tmp_path)
-    assert open_dataset(None, INPUT).fingerprint == first.fingerprint
+    assert open_dataset(DataSource(), INPUT).fingerprint == first.fingerprint
     shares = np.bincount(np.digitize(first.train.areas, [32**2, 96**2])) / len(first.train.areas)
     np.testing.assert_allclose(shares, [0.41, 0.34, 0.24], atol=0.12)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from repro.data.plan import View
 from repro.engine.loader import Batches
 from repro.engine.predict import build_model
-from repro.engine.side import Setup
+from repro.engine.side import Setup, Source
 from repro.engine.weights import starting_weights
 from repro.model.backbone import ResNet
 from repro.model.boxes import best_after_nms, decode, encode
@@ -63,9 +63,10 @@ SCENES = {
 def test_loss_and_gradients_are_those_of_the_dense_path(row, scene, tmp_path):
     images, canvas = SCENES[scene]
     recipe = recipe_of(row, "backbone.train_norms=true")
-    model = seeded(build_model(Setup(recipe, 2, precision="fp64")))
+    setup = Setup(recipe, 2, precision="fp64")
+    model = seeded(build_model(setup))
     views = [View(index, image[:2], canvas, entropy=(index,)) for index, image in enumerate(images)]
-    batch = Batches(recipe, write_split(tmp_path, images), None, training=True)[views]
+    [batch] = Batches(setup, Source(write_split(tmp_path, images).stored_in(tmp_path, "a")), training=True)[views]
 
     fast = {name: loss for name, loss in model(batch).items() if name.startswith("rpn")}
     dense = dense_rpn_losses(model, batch)
@@ -124,4 +125,4 @@ def test_decoding_undoes_encoding():
     anchors, boxes = torch.tensor([[10.0, 20, 50, 40]]), torch.tensor([[20.0, 10, 100, 50]])
     offsets = encode(anchors, boxes)
     torch.testing.assert_close(offsets, torch.tensor([[0.75, 0, np.log(2), np.log(2)]], dtype=torch.float32))
-    torch.testing.assert_close(decode(anchors, offsets, (45, 200)), torch.tensor([[20.0, 10, 100, 45]]))
+    torch.testing.assert_close(decode(anchors, offsets, torch.tensor([45, 200])), torch.tensor([[20.0, 10, 100, 45]]))

@@ -144,7 +144,7 @@ def test_missing_misshapen_and_undefined_values_never_pass(theirs):
 
 def test_roi_levels_follow_the_paper():
     sides = torch.tensor([8, 105, 112, 210, 224, 420, 448, 1000.0])
-    boxes = torch.stack([0 * sides, 0 * sides, sides, sides], dim=1)
-    assert RoiPooling(recipe_of("2c", profile="full")).levels(boxes, (800, 1333)).tolist() == [2, 2, 3, 3, 4, 4, 5, 5]
-    relative = RoiPooling(recipe_of("image-relative", profile="full")).levels(boxes, (800, 1333))
+    boxes, size = torch.stack([0 * sides, 0 * sides, sides, sides], dim=1)[None], torch.tensor([[800, 1333]])
+    assert RoiPooling(recipe_of("2c", profile="full")).levels(boxes, size)[0].tolist() == [2, 2, 3, 3, 4, 4, 5, 5]
+    relative = RoiPooling(recipe_of("image-relative", profile="full")).levels(boxes, size)[0]
     assert relative.tolist() == [2, 3, 3, 4, 4, 5, 5, 5]

@@ -59,7 +59,7 @@ def test_1x_is_mmdetections_stock_config(row, stock_file):
     assert loader["dataset"]["filter_cfg"]["filter_empty_gt"]
     load, annotations, resize, flip, _ = loader["dataset"]["pipeline"]
     ours = dataset_config(recipe, Path(), None, training=True)["pipeline"]
-    assert (ours[0] | {"backend_args": None}, ours[1:3]) == (load, [annotations, resize])
+    assert (ours[0] | {"backend_args": None, "type": "LoadImageFromFile"}, ours[1:3]) == (load, [annotations, resize])
     assert flip["prob"] == recipe.input.flip_probability
     assert stock["test_dataloader"]["dataset"]["pipeline"][1] == resize
 
@@ -105,7 +105,7 @@ def test_a_recipe_file_wins_over_the_profile_and_can_add_rows(tmp_path):
         ("--recipe twice.yaml", "'train' is repeated"),
         ("--profile ful", "Did you mean 'full'"),
         ("--device gpu", "auto, cpu, cuda"),
-        ("--data nowhere", "instances_train2017.json does not exist"),
+        ("--data nowhere", "nowhere does not exist"),
     ],
 )
 def test_bad_settings_are_refused_before_any_work(flags, message, command, launched, tmp_path):

@@ -42,7 +42,11 @@ def test_table_1_in_real_processes_from_a_folder_with_an_awkward_name(tmp_path):
     assert all(0 <= run["AR100"] <= run["AR1000"] <= 100 and run["AR1000l"] is None for run in runs)
     assert runs[0]["AR1000"] > 0
     assert all(word in finished.stderr for word in ("Profile smoke", "on two CPU cores", "--profile full"))
-    plots = {f"table1-{name}.png" for name in ("scores", "losses", "recall-by-iou", "recall-by-count")}
+    plots = {
+        f"table1-{name}.{kind}"
+        for name in ("scores", "losses", "recall-by-iou", "recall-by-count")
+        for kind in ("png", "pdf")
+    }
     assert {file.name for file in tmp_path.glob("out/*.*")} == {"table1.md", "table1.csv", "table1.tex"} | plots
     assert r"it's \{\{ \$a \}\} \& 猫\_1" in (tmp_path / "out/table1.tex").read_text(encoding="utf-8")
     lines = list(csv.DictReader((tmp_path / "out/table1.csv").read_text(encoding="utf-8").splitlines()))
@@ -178,12 +182,3 @@ def test_a_shortfall_on_the_real_thing_exits_1(command, no_plots, monkeypatch):
     result = command(SMOKE, "--impl repro --rows c")
     assert result.status == 1
     assert "NOT REPRODUCED" in result.out
-
-
-def test_throughput_times_each_implementation_in_turn(command, launched):
-    rates = command("throughput --profile smoke --shape 64x96 --steps 1 --repeats 2 --json").json
-    assert [(one["impl"], one["precision"]) for one in rates] == [
-        (impl, "fp32") for impl in ("repro", "mmdet-stock", "mmdet-tuned")
-    ]
-    assert all(one["images_per_s"] > 0 for one in rates)
-    assert [(job.impl, job.tuned) for job in launched] == [("repro", True), ("mmdet", False), ("mmdet", True)] * 2

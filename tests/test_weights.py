@@ -14,7 +14,7 @@ from stock_mmdetection import train_and_test
 
 from repro.engine.checkpoint import load_model
 from repro.engine.foreign import read_foreign
-from repro.engine.weights import backbone_file
+from repro.runs.imagenet import backbone_file
 
 SMALL = {
     "model.backbone.depth": 18,

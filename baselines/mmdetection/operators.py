@@ -44,5 +44,7 @@ def load_compiled(library: Path) -> None:
     """mmcv looks an operator up each time it is called, so the stand-ins can be replaced at any time."""
     spec = util.spec_from_file_location("mmcv_compiled._ext", library)
     assert spec is not None
-    compiled = vars(util.module_from_spec(spec))
+    assert spec.loader is not None
+    spec.loader.exec_module(module := util.module_from_spec(spec))
+    compiled = vars(module)
     vars(sys.modules["mmcv._ext"]).update({name: compiled[name] for name in compiled if not name.startswith("__")})

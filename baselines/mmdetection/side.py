@@ -4,7 +4,7 @@ from baselines.mmdetection import operators  # isort: skip  (must come before mm
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -64,7 +64,7 @@ class MMDetection:
         runner.register_hook(_JournalHook(self.setup, self.tensors(), start, journal), priority="HIGHEST")
         runner.train()
 
-    def predict(self, source: Source, images: range, for_training: bool = False) -> Iterator[Found]:
+    def predict(self, source: Source, images: Sequence[int], for_training: bool = False) -> Iterator[Found]:
         recipe, model = self.setup.recipe, self.model.eval()
         if not recipe.has_roi_head:
             model.bbox_head.test_cfg = model.train_cfg.rpn_proposal if for_training else model.test_cfg.rpn

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from repro.cli import compare, models, score
+from repro.cli import compare, data, models, score
 from repro.errors import ReproError
 from repro.runs import cluster
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for group in (compare, score, models):
     app.add_typer(group.app)
+app.add_typer(data.app, name="data")
 
 
 def main() -> None:

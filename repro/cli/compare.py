@@ -1,11 +1,11 @@
 """Commands that set implementations beside each other."""
 
-import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from repro.cli.flags import Json, Rows, comma_list, print_json, with_options
+from repro.cli.flags import OF_KEPT_RUNS, Json, Rows, comma_list, conclude, print_json, with_options
 
 if TYPE_CHECKING:
     from repro.harness.options import Options
@@ -39,53 +39,34 @@ def reproduce(
 
 
 @app.command()
-@with_options("precision", "out", "scorer", "checkpoint_seconds", "resume", profile="demo")
+@with_options("precision", "nproc", "compile", "scorer", *OF_KEPT_RUNS, profile="demo")
 def parity(options: "Options", rows: Rows = "1c,2c,joint", as_json: Json = False) -> None:
     """Compare both implementations stage by stage, and name the first that differs. --rows all takes every row."""
     from repro.harness import parity as harness
-    from repro.report.grid import Grid
 
-    results = harness.check_parity(options, harness.choose_rows(options.catalog(), comma_list(rows)))
-    if as_json:
-        print_json(
-            [
-                {
-                    "row": result.row,
-                    "skipped": result.skipped or None,
-                    "first_difference": result.first_failure and result.first_failure.stage,
-                    "stages": {one.stage: one.size if math.isfinite(one.size) else None for one in result.differences},
-                }
-                for result in results
-            ]
-        )
-    else:
-        for result in results:
-            lines = [
-                [one.stage, f"{one.size:.1e}", "" if one.passed else f"DIFFERS ({one.part})"]
-                for one in result.differences
-            ]
-            Grid(f"Row {result.row}", ["stage", "difference", ""], [lines], [result.verdict], range(1, 2)).show()
-    if any(result.first_failure for result in results):
-        raise typer.Exit(1)
+    finding = harness.report(options, harness.choose_rows(options.catalog(), comma_list(rows)))
+    conclude(finding, as_json)
 
 
 @app.command()
-@with_options("scorer", "checkpoint_seconds", "resume", profile="full")
+@with_options("scorer", *OF_KEPT_RUNS, profile="full")
 def throughput(
     options: "Options",
     task: Annotated[Literal["rpn", "fast", "faster"], typer.Option(help="The model to time.")] = "rpn",
-    shape: Annotated[str | None, typer.Option(help="HxW: time images of this size only.")] = None,
-    batch: Annotated[int, typer.Option(min=1, help="Images per step.")] = 2,
-    steps: Annotated[int, typer.Option(min=1, help="Timed steps in each repeat.")] = 3,
+    inference: Annotated[bool, typer.Option("--inference", help="Time prediction, one image at a time.")] = False,
+    shape: Annotated[str | None, typer.Option(help="HxW: time generated images of this size only.")] = None,
+    objects: Annotated[int | None, typer.Option(min=1, max=10_000, help="In each image of --shape.")] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="Images per step. [default: 2 for each rank]")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Timed in each repeat. [default: 3; 100 on a GPU]")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="The implementations take turns this often.")] = 3,
-    impl: Annotated[str, typer.Option(help="The implementations to time.")] = "repro,mmdet-stock,mmdet-tuned",
+    weights: Annotated[Path | None, typer.Option(help="Time this trained model's weights.")] = None,
+    impl: Annotated[
+        str, typer.Option(help="Of repro, mmdet-stock, mmdet-tuned, mmdet-compiled-ops and torchvision.")
+    ] = "",
     as_json: Json = False,
 ) -> None:
-    """Training speed of each implementation, from one interleaved run."""
+    """The speed of each implementation from one interleaved run, and the hours that the schedule would take."""
     from repro.harness import throughput as harness
 
-    result = harness.measure(options, harness.Workload(task, shape, batch, steps, repeats), comma_list(impl))
-    if as_json:
-        print_json(result.as_json())
-    else:
-        result.as_grid().show()
+    workload = harness.Workload(task, inference, shape, objects, batch, steps, repeats, weights)
+    conclude(harness.measure(options, workload, comma_list(impl)), as_json)

@@ -5,9 +5,12 @@ import json
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Exit, Option
+
+if TYPE_CHECKING:
+    from repro.report.finding import Finding
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of a table.")]
 Rows = Annotated[str, Option(help="Rows to run, such as a,c or 2c,3c.", show_default=False)]
@@ -18,19 +21,31 @@ Scorer = Annotated[Literal["hotcoco", "pycocotools"], Option(help="The library b
 Overrides = Annotated[list[str] | None, Option("--set", help="Replace a setting, such as train.steps=100.")]
 Recipe = Annotated[str, Option(help="paper, 1x or a YAML file.")]
 
+TrainImages = Annotated[Path | None, Option(help="The folder of training images, if it is not found.")]
+ValAnnotations = Annotated[Path | None, Option(help="The validation split's annotation file.")]
+ValImages = Annotated[Path | None, Option(help="The folder of validation images, if it is not found.")]
+Rescale = Annotated[bool, Option("--rescale", help="Stretch images that are not of their annotated size.")]
+
+OF_KEPT_RUNS = ("checkpoint_seconds", "resume", "tensorboard")
 _SHARED: dict[str, tuple[Any, Any]] = {
-    "data": (
-        Annotated[Path | None, Option(help="A folder in the COCO layout. [default: generated scenes]")],
-        None,
-    ),
+    "data": (Annotated[Path | None, Option(help="A COCO-format data set. [default: generated scenes]")], None),
+    "val_share": (Annotated[float | None, Option(help="Hold out this share of a lone split, such as 0.2.")], None),
+    "train_annotations": (Annotated[Path | None, Option(help="The training split's annotation file.")], None),
+    "train_images": (TrainImages, None),
+    "val_annotations": (ValAnnotations, None),
+    "val_images": (ValImages, None),
+    "rescale": (Rescale, False),
     "recipe": (Recipe, "paper"),
     "profile": (
         Annotated[str | None, Option(help="smoke, demo, quick or full. [default: demo; quick with --data]")],
         None,
     ),
     "overrides": (Overrides, None),
+    "anchors": (Annotated[str | None, Option(help="A named anchor set, or a YAML file with one.")], None),
     "precision": (Precision, "fp32"),
     "device": (Device, "auto"),
+    "nproc": (Annotated[int, Option(min=1, max=1024, help="Ranks on this machine: one for each GPU.")], 1),
+    "compile": (Annotated[Literal["auto", "on", "off"], Option(help="auto: for long runs on a GPU.")], "auto"),
     "out": (
         Annotated[Path | None, Option(help="For runs, tables and plots. [default: under outputs/]")],
         None,
@@ -38,6 +53,7 @@ _SHARED: dict[str, tuple[Any, Any]] = {
     "scorer": (Scorer, "hotcoco"),
     "checkpoint_seconds": (Annotated[float, Option(min=0, help="Time between checkpoints.")], 120),
     "resume": (Annotated[list[str] | None, Option(help="Use this run although the code has changed.")], None),
+    "tensorboard": (Annotated[bool, Option("--tensorboard", help="Write live loss curves into each run.")], False),
 }
 
 
@@ -72,3 +88,12 @@ def comma_list(text: str) -> list[str]:
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=1, allow_nan=False))
+
+
+def conclude(finding: "Finding", as_json: bool) -> None:
+    if as_json:
+        print_json(finding.data)
+    else:
+        finding.show()
+    if finding.passed is False:
+        raise Exit(1)

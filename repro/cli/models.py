@@ -41,7 +41,7 @@ def train(
 
 
 @app.command()
-@with_options("recipe", "profile", "overrides", "out", "checkpoint_seconds", "resume")
+@with_options("recipe", "profile", "overrides", "anchors", "out", "compile", *flags.OF_KEPT_RUNS)
 def evaluate(
     options: "Options",
     weights: Model,
@@ -54,11 +54,10 @@ def evaluate(
     """A model's scores on the validation split of a data set."""
     from dataclasses import replace
 
-    from repro.data.dataset import GENERATED
     from repro.harness import single
 
-    summary = single.evaluate(replace(options, out=out), weights, proposer, impl)
-    title = f"{weights}, on {options.data or GENERATED}"
+    data, summary = single.evaluate(replace(options, out=out), weights, proposer, impl)
+    title = f"{weights}, on {data}"
     show_scores(title, summary.scores, summary.per_class if per_class else [], as_json)
 
 

@@ -1,5 +1,6 @@
 """Scores of anyone's result file."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -23,13 +24,18 @@ def score(
 ) -> None:
     """COCO's twelve statistics of detections, or the average recall of proposals."""
     from repro.data.coco import read_annotations, read_results
+    from repro.data.problems import Problems
+    from repro.metrics.cautions import cautions
     from repro.metrics.coco import Precision, coco_recall
     from repro.metrics.recall import BestPairRecall
 
     if (matching and not proposals) or (per_class and proposals):
         raise InputError("--matching goes with --proposals, and --per-class without it.")
-    split = read_annotations(truth)
+    problems = Problems()
+    split = read_annotations(truth, problems=problems)
     found = read_results(results, split, proposals=proposals)
+    for note in (*problems.notes(), *cautions(split, found, proposals=proposals)):
+        print(note, file=sys.stderr)
     if proposals:
         scores = coco_recall(split, found, scorer) if matching == "coco" else BestPairRecall(split, found).scores()
         show_scores(f"Proposal AR, {matching or 'best-pair'} matching", scores, [], as_json)

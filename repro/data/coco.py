@@ -1,107 +1,118 @@
 """The one reader of COCO annotation and result files."""
 
 import json
+import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, NotRequired, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import FailFast, Field, FiniteFloat, TypeAdapter, ValidationError
-from typing_extensions import TypedDict
 
-from repro.catalog import explain
+from repro.data.cache import cached, stamps
+from repro.data.problems import Problem, Problems
+from repro.data.records import AnnotationFile, Category, Id, Result, read_records
 from repro.data.split import Array, Detections, Split
-from repro.errors import InputError, listing
-from repro.files import read_json
+from repro.errors import InputError
 
-Text = Annotated[str, Field(max_length=1024)]
-Id = int | Text
-Box = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
-Pixels = Annotated[int, Field(gt=0, lt=1 << 31)]
-Parsed = TypeVar("Parsed")
+_CACHED_FROM_BYTES = 16 << 20
 
 
-class _Image(TypedDict):
-    id: Id
-    file_name: NotRequired[Text]
-    width: Pixels
-    height: Pixels
+class Annotations(NamedTuple):
+    split: Split  # its files as the annotations name them; a size that they do not give is 0 by 0
+    groupings: Array  # the classes that are only the parent of others, as in a Roboflow export
 
 
-class _Annotation(TypedDict):
-    """Its own id is never read, so one that is 0, repeated or missing does no harm."""
-
-    image_id: Id
-    category_id: Id
-    bbox: Box
-    area: NotRequired[FiniteFloat | None]
-    iscrowd: NotRequired[bool | None]
-
-
-class _Category(TypedDict):
-    id: Id
-    name: NotRequired[Id]  # converters often name a class by its number
+def read_annotations(path: Path, image_folder: Path | None = None, problems: Problems | None = None) -> Split:
+    """Raises for any error in the file. Lesser problems are added to `problems`."""
+    problems = problems or Problems()
+    annotations = parse_annotations(path, problems)
+    problems.raise_errors()
+    assert annotations is not None
+    return in_folder(annotations.split, image_folder) if image_folder else annotations.split
 
 
-class _AnnotationFile(TypedDict):
-    images: Annotated[list[_Image], FailFast(), Field(min_length=1)]
-    annotations: Annotated[list[_Annotation], FailFast()]
-    categories: Annotated[list[_Category], FailFast(), Field(min_length=1)]
+def in_folder(split: Split, folder: Path) -> Split:
+    return replace(split, files=np.array([os.path.join(folder, name) for name in split.files.tolist()]))  # noqa: PTH118
 
 
-class _Result(TypedDict):
-    image_id: Id
-    category_id: NotRequired[Id | None]
-    bbox: Box
-    score: FiniteFloat
+def parse_annotations(path: Path, problems: Problems) -> Annotations | None:
+    """None if there are errors in the file, which are then among the `problems`."""
 
+    def parse() -> dict[str, Array]:
+        own, arrays = Problems(), {}
+        try:
+            if content := read_records(path, AnnotationFile, own):
+                arrays = _as_arrays(content, path, own)
+        except InputError as error:
+            own.add("error", path, "unreadable", [error])
+        return arrays | {"problems": np.array(json.dumps(own.found))}
 
-def read_annotations(path: Path, image_folder: Path = Path()) -> Split:
-    content = _validated(path, TypeAdapter(_AnnotationFile), "annotation")
-    # In order of id, as pycocotools takes them: that decides between tied scores.
-    images = sorted(content["images"], key=lambda image: _id_order(image["id"]))
-    categories = sorted(content["categories"], key=lambda category: _id_order(category["id"]))
-    image_ids, class_ids = [image["id"] for image in images], [category["id"] for category in categories]
-    objects = content["annotations"]
-    owners = _positions((one["image_id"] for one in objects), image_ids, path, "image")
-    labels = _positions((one["category_id"] for one in objects), class_ids, path, "category")
-    xywh = np.array([one["bbox"] for one in objects], dtype=np.float64).reshape(-1, 4)
-    areas = np.array([one.get("area") for one in objects], dtype=np.float64)
-    order = np.argsort(owners, kind="stable")
-    return Split(
-        files=np.array([str(image_folder / one.get("file_name", "").replace("\\", "/")) for one in images]),
-        image_ids=np.array([json.dumps(id_) for id_ in image_ids]),
-        sizes=np.array([(image["height"], image["width"]) for image in images]),
-        classes=np.array([str(category.get("name", category["id"])) for category in categories]),
-        class_ids=np.array([json.dumps(id_) for id_ in class_ids]),
-        images=owners[order],
-        xywh=xywh[order],
-        labels=labels[order],
-        # Converters write a missing area as 0 too, which would make every object small.
-        areas=np.where(areas > 0, areas, xywh[:, 2] * xywh[:, 3])[order],
-        crowd=np.array([bool(one.get("iscrowd")) for one in objects], dtype=bool)[order],
-    )
+    [stamp] = stamps([path]).tolist()
+    arrays = cached(["annotations", str(path.resolve())], str(stamp), parse, worthwhile=stamp[0] > _CACHED_FROM_BYTES)
+    found = [Problem(*one)._replace(file=str(path)) for one in json.loads(arrays["problems"].item())]
+    problems.found += found
+    if Problems(found).errors:
+        return None
+    return Annotations(Split(**{field.name: arrays[field.name] for field in fields(Split)}), arrays["groupings"])
 
 
 def read_results(path: Path, truth: Split, *, proposals: bool = False) -> Detections:
     """Read a result file about `truth`'s images. Proposals have no class, whatever the file says."""
-    results = _validated(path, TypeAdapter(Annotated[list[_Result], FailFast()]), "result")
-    image_ids, class_ids = ([json.loads(id_) for id_ in ids] for ids in (truth.image_ids, truth.class_ids))
-    images = _positions((one["image_id"] for one in results), image_ids, path, "image")
+    problems = Problems()
+    results = read_records(path, list[Result], problems) or []
+    image_ids, class_ids = ([json.loads(id_) for id_ in ids.tolist()] for ids in (truth.image_ids, truth.class_ids))
+    images = _positions([one.image_id for one in results], image_ids, "image", path, problems)
     if proposals:
         labels = np.zeros(len(results), dtype=np.int64)
     else:
-        labels = _positions((one.get("category_id") for one in results), class_ids, path, "category")
-    xywh = np.array([one["bbox"] for one in results], dtype=np.float64).reshape(-1, 4)
-    return Detections.in_order(images, xywh, np.array([one["score"] for one in results]), labels)
+        labels = _positions([one.category_id for one in results], class_ids, "category", path, problems)
+    problems.raise_errors()
+    return Detections.in_order(images, _boxes(results), np.array([one.score for one in results]), labels)
 
 
-def _validated(path: Path, schema: TypeAdapter[Parsed], kind: str) -> Parsed:
-    try:
-        return schema.validate_python(read_json(path))
-    except ValidationError as error:
-        raise InputError(f"{path} is not a COCO {kind} file: {explain(error)}.") from error
+def _as_arrays(content: AnnotationFile, path: Path, problems: Problems) -> dict[str, Array]:
+    # In order of id, as pycocotools takes them: that decides between tied scores.
+    images = sorted(content.images, key=lambda image: _id_order(image.id))
+    categories = sorted(content.categories, key=lambda category: _id_order(category.id))
+    image_ids, class_ids = [image.id for image in images], [category.id for category in categories]
+    objects = content.annotations
+    owners = _positions([one.image_id for one in objects], image_ids, "image", path, problems)
+    labels = _positions([one.category_id for one in objects], class_ids, "category", path, problems)
+    xywh, areas = _boxes(objects), np.array([one.area or 0.0 for one in objects])
+    sizes = np.array([(image.height or 0, image.width or 0) for image in images])
+
+    # Converters write a missing area as 0 too, which would make every object small.
+    problems.add("repaired", path, "boxes with no area, given width times height", int((areas <= 0).sum()))
+    own_ids = [one.id for one in objects if isinstance(one.id, int | str)]
+    confusing = "annotation ids that are 0 or repeated; they are not used here, but pycocotools would score lower"
+    problems.add("repaired", path, confusing, len(own_ids) - len(set(own_ids) - {0}))
+    order = np.argsort(owners, kind="stable")
+    return {
+        "files": np.array([(one.file_name or "").replace("\\", "/") for one in images]),
+        "image_ids": np.array([str(id_) if isinstance(id_, int) else json.dumps(id_) for id_ in image_ids]),
+        "sizes": sizes * sizes.all(axis=1, keepdims=True),
+        "classes": np.array([str(one.id if one.name is None else one.name) for one in categories]),
+        "class_ids": np.array([json.dumps(id_) for id_ in class_ids]),
+        "images": owners[order],
+        "xywh": xywh[order],
+        "labels": labels[order],
+        "areas": np.where(areas > 0, areas, xywh[:, 2] * xywh[:, 3])[order],
+        "crowd": np.array([bool(one.iscrowd) for one in objects], dtype=bool)[order],
+        "groupings": np.setdiff1d(_parents(categories), labels),
+    }
+
+
+def _parents(categories: Sequence[Category]) -> Array:
+    """A child may share its parent's name, and then names itself as its parent."""
+    named = {str(one.supercategory) for one in categories}
+    return np.flatnonzero([str(one.name) in named and one.supercategory != one.name for one in categories])
+
+
+def _boxes(records: Sequence[Any]) -> Array:
+    return np.fromiter(chain.from_iterable(one.bbox for one in records), np.float64, 4 * len(records)).reshape(-1, 4)
 
 
 def _id_order(id_: Id) -> tuple[int, str]:
@@ -109,13 +120,15 @@ def _id_order(id_: Id) -> tuple[int, str]:
     return len(str(id_)), str(id_)
 
 
-def _positions(references: Iterable[Any], ids: Sequence[Id], path: Path, kind: str) -> Array:
+def _positions(references: list[Any], ids: Sequence[Id], kind: str, path: Path, problems: Problems) -> Array:
     """Where each reference stands in `ids`. Some exporters quote numbers, so 7 and "7" are one id."""
     position = {str(id_): index for index, id_ in enumerate(ids)}
-    if len(position) < len(ids):
-        repeated = [id_ for id_, count in Counter(map(str, ids)).items() if count > 1]
-        raise InputError(f"{path} gives the same id to more than one {kind}: {listing(repeated)}.")
-    names = list(map(str, references))
-    if missing := sorted(set(names) - position.keys()):
-        raise InputError(f"{path} uses {kind} ids that the annotation file does not list: {listing(missing)}.")
-    return np.array([position[name] for name in names], dtype=np.int64)
+    repeated = [id_ for id_, count in Counter(map(str, ids)).items() if count > 1]
+    problems.add("error", path, f"ids given to more than one {kind}", repeated)
+    used = {reference: position.get(str(reference), -1) for reference in dict.fromkeys(references)}
+    unlisted = [id_ for id_, index in used.items() if index < 0]
+    unlisted[:3] = [f"{id_} (first in record {references.index(id_)})" for id_ in unlisted[:3]]
+    problems.add("error", path, f"{kind} ids that the annotation file does not list", unlisted)
+    requoted = [id_ for id_, index in used.items() if index >= 0 and id_ != ids[index]]
+    problems.add("repaired", path, f"{kind} ids that are quoted in one place and not in another", requoted)
+    return np.fromiter(map(used.__getitem__, references), np.int64, len(references))

@@ -1,24 +1,20 @@
-"""A folder in the COCO layout, checked and cleaned once for every implementation and the scorer."""
+"""A data set's training and validation splits, cleaned once for every implementation and the scorer."""
 
 import hashlib
-import os
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
 
 import numpy as np
-from PIL import ExifTags, Image
 
-from repro.data.coco import read_annotations
-from repro.data.scenes import generated_scenes
+from repro.data.inspection import fingerprint
+from repro.data.layouts import DataSource, Layout, find_layout
 from repro.data.split import Split
+from repro.data.survey import Survey
 from repro.errors import InputError, listing
 from repro.recipe import Input
 
 COCO_IMAGE_COUNTS = (118_287, 5_000)
-MAX_IMAGE_PIXELS = 150_000_000
-GENERATED = "generated scenes"
 
 
 @dataclass(frozen=True)
@@ -28,50 +24,83 @@ class Dataset:
     val: Split
     fingerprint: str
     is_coco: bool  # all of train2017 and val2017, so that scores compare with published ones
-    notes: list[str]  # what was left out, for the user
+    notes: list[str]  # what was repaired or left out, for the user
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {"train": self.train, "val": self.val}
 
 
-def open_dataset(folder: Path | None, settings: Input) -> Dataset:
-    """Read `folder`, or generated scenes for None."""
-    root = folder or generated_scenes()
-    train, val = read_split(root, "train2017"), read_split(root, "val2017")
+def open_dataset(source: DataSource, settings: Input) -> Dataset:
+    survey, (train_name, val_name), train, val = read_splits(source)
+    name, problems, file = survey.layout.name, survey.problems, survey.layout.splits[train_name].annotations
     is_coco = (len(train), len(val)) == COCO_IMAGE_COUNTS and len(train.classes) == 80
-    val = align_classes(val, train.classes.tolist(), train.class_ids.tolist())
-
+    if not train.sizes.all():  # which boxes can be trained on depends on them
+        train = survey.check_images(train_name, train, rescale=source.rescale).split
+        problems.raise_errors()
+    survey.check_boxes(train_name, train)
     usable = np.unique(train.images[train.trainable])
+    problems.add("dropped", file, "images with no objects, not trained on", len(train) - len(usable))
+    problems.raise_errors()
     if not len(usable):
-        raise InputError(f"{root} has no training box: there are none, or all are crowds or empty.")
-    left_out = {
-        "boxes under a pixel or outside their image": int((~train.trainable & ~train.crowd).sum()),
-        "images with no objects": len(train) - len(usable),
-    }
-    notes = [f"Left out of training: {count} {what}." for what, count in left_out.items() if count]
-    train, val = sample(train.subset(usable), settings.train_images), sample(val, settings.val_images)
-    name = root.resolve().name if folder else GENERATED
-    return Dataset(name, train, val, checked_fingerprint(train, val), is_coco, notes)
+        raise InputError(f"{file} has no training box: there are none, or all are crowds or empty.")
+
+    checked = survey.check_images(
+        train_name, sample(train.subset(usable), settings.train_images), rescale=source.rescale
+    )
+    checked_val = survey.check_images(val_name, sample(val, settings.val_images), rescale=source.rescale)
+    train, val = checked.split, checked_val.split
+    survey.check_boxes(val_name, val)
+    problems.raise_errors()
+    # The protocol of published results fixes COCO's splits, whatever they share.
+    if not is_coco and (shared := survey.shared_images(checked, checked_val)).any():
+        if shared.all():  # nobody makes both splits the same by mistake
+            name += " (scored on its training images)"
+        else:
+            problems.add("dropped", file, "images that are validated on too", train.files[shared].tolist())
+            train = train.subset(np.flatnonzero(~shared))
+    return Dataset(name, train, val, fingerprint(train, val), is_coco, problems.notes())
 
 
-def read_split(root: Path, name: str) -> Split:
-    annotations = root / "annotations" / f"instances_{name}.json"
-    if not annotations.is_file():
-        raise InputError(
-            f"{annotations} does not exist. A data folder holds annotations/instances_train2017.json, "
-            "annotations/instances_val2017.json and the image folders train2017/ and val2017/."
-        )
-    return read_annotations(annotations, (root / name).resolve())
+def open_validation(source: DataSource, classes: Sequence[str], class_ids: Sequence[str]) -> tuple[str, Split]:
+    """The name of the data and its whole validation split, labelled by a model's `classes` if it has any."""
+    layout = find_layout(source)
+    name = _split_names(layout, source)[1] if source.val_share or not layout.val else layout.val
+    survey = Survey(layout, [name])
+    survey.problems.raise_errors()
+    split = survey.with_classes(name, classes, class_ids) if classes else survey.splits[name]
+    split = hold_out(split, source.val_share)[1] if source.val_share else split
+    split = survey.check_images(name, split, rescale=source.rescale).split
+    survey.problems.raise_errors()
+    return layout.name, split
 
 
-def align_classes(split: Split, classes: Sequence[str], class_ids: Sequence[str]) -> Split:
-    """Label `split` by a model's list of classes. Names decide: splits often number them differently."""
-    if split.classes.tolist() == list(classes):
-        return split
-    used = split.classes[np.unique(split.labels)].tolist()
-    if repeated := [name for name in used if Counter(classes)[name] > 1]:
-        raise InputError(f"Classes are matched by name, and several are called {listing(repeated)}.")
-    if strangers := [name for name in used if name not in classes]:
-        raise InputError(f"The validation split has classes that were not trained on: {listing(strangers)}.")
-    own_ids = dict(zip(split.classes.tolist(), split.class_ids.tolist(), strict=True))
-    return split.with_classes(classes, [own_ids.get(*pair) for pair in zip(classes, class_ids, strict=True)])
+def read_splits(source: DataSource) -> tuple[Survey, tuple[str, str], Split, Split]:
+    """The whole training and validation splits with their names, from the annotations alone."""
+    layout = find_layout(source)
+    names = _split_names(layout, source)
+    survey = Survey(layout, list(dict.fromkeys(names)))
+    survey.problems.raise_errors()
+    train = survey.splits[names[0]]
+    if source.val_share:
+        return survey, names, *hold_out(train, source.val_share)
+    val = survey.with_classes(names[1], train.classes.tolist(), train.class_ids.tolist())
+    survey.problems.raise_errors()
+    return survey, names, train, val
+
+
+def hold_out(split: Split, share: float) -> tuple[Split, Split]:
+    """Training and validation parts. File names decide, so neither ids nor the order of records do."""
+    # Roboflow names the augmented copies of one photograph NAME.rf.HASH.jpg, and they must stay together.
+    names = [
+        PurePath(file).name.partition(".rf.")[0] or id_ for file, id_ in zip(split.files, split.image_ids, strict=True)
+    ]
+    shuffled = sorted(set(names), key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
+    if len(shuffled) < 2 or not 0 < share < 1:
+        raise InputError("--val-share needs a share between 0 and 1, and at least two different images.")
+    held = set(shuffled[: min(len(shuffled) - 1, max(1, round(share * len(shuffled))))])
+    is_held = np.array([name in held for name in names])
+    return split.subset(np.flatnonzero(~is_held)), split.subset(np.flatnonzero(is_held))
 
 
 def sample(split: Split, count: int | None) -> Split:
@@ -81,47 +110,21 @@ def sample(split: Split, count: int | None) -> Split:
     return split.subset(np.sort(np.random.default_rng(0).permutation(len(split))[:count]))
 
 
-def checked_fingerprint(*splits: Split) -> str:
-    """Check every image's header, and hash the annotations with the length and last bytes of each file."""
-    fingerprint, problems = hashlib.sha256(), []
-    for split in splits:
-        for field in fields(split):
-            if field.name != "files":  # moving the folder changes nothing
-                fingerprint.update(getattr(split, field.name).tobytes())
-        for file, (height, width) in zip(split.files.tolist(), split.sizes.tolist(), strict=True):
-            if problem := image_problem(Path(file), (width, height), fingerprint.update):
-                problems.append(f"\n  {file}: {problem}")
-    if problems:
-        raise InputError(f"{len(problems)} images cannot be used:{listing(problems, 20)}")
-    return fingerprint.hexdigest()[:10]
-
-
-def image_problem(
-    path: Path, declared: tuple[int, int] | None = None, hash_into: Callable[[bytes], None] = lambda _: None
-) -> str | None:
-    """What its header shows to be wrong with an image, whose width and height may have been declared."""
-    try:
-        size, tail = _inspect(path)
-    except Image.DecompressionBombError:
-        size, tail = (MAX_IMAGE_PIXELS, 2), b""
-    except (OSError, ValueError) as error:
-        return getattr(error, "strerror", None) or "not a readable image"
-    hash_into(tail)
-    if size[0] * size[1] > MAX_IMAGE_PIXELS:
-        return f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
-    if declared and size != declared:
-        return f"is {size[0]}x{size[1]}, but annotated as {declared[0]}x{declared[1]}"
-    return None
-
-
-def _inspect(path: Path) -> tuple[tuple[int, int], bytes]:
-    """An image's width and height once turned upright, and bytes that change when it does."""
-    with path.open("rb") as file:
-        with Image.open(file) as image:
-            # For a PNG without the tag in its header, `getexif` would decode every pixel to look further.
-            tagged = image.format != "PNG" or "exif" in image.info
-            sideways = tagged and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            size = (image.height, image.width) if sideways else image.size
-        length = file.seek(0, os.SEEK_END)
-        file.seek(max(0, length - 4096))
-        return size, length.to_bytes(8) + file.read()
+def _split_names(layout: Layout, source: DataSource) -> tuple[str, str]:
+    others = [name for name in layout.splits if name != layout.val]
+    train = layout.train or (others[0] if len(others) == 1 else None)
+    if source.val_share and layout.val and train:
+        raise InputError(f"{layout.name} already has the validation split {layout.val}, so leave out --val-share.")
+    if source.val_share and (only := train or (layout.val if not others else None)):
+        return only, only
+    if train and layout.val:
+        return train, layout.val
+    if len(layout.splits) == 1:
+        raise InputError(
+            f"{layout.name} has only one split, {next(iter(layout.splits))}. Add --val-share 0.2 to hold out a fixed "
+            "fifth of its images for validation, or name the splits with --train-annotations and --val-annotations."
+        )
+    raise InputError(
+        f"Cannot tell which splits of {layout.name} are for training and validation: {listing(list(layout.splits))}. "
+        "Name them with --train-annotations and --val-annotations."
+    )

@@ -34,25 +34,26 @@ OUTLINES = {
 }
 
 
-def generated_scenes(size: Size | None = None) -> Path:
-    """The folder of scenes in the user's cache, drawn on first use. With `size`, a few of that size only."""
-    root = cache_folder() / f"scenes-{digest([source_digest(Path(__file__)), size])}"
+def generated_scenes(size: Size | None = None, objects: int | None = None) -> Path:
+    """The folder of scenes in the user's cache, drawn on first use. With `size`, a few of that size only,
+    and with `objects`, that many in each."""
+    root = cache_folder() / f"scenes-{digest([source_digest(Path(__file__)), size, objects])}"
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "lock"):
         for seed, (split, count) in enumerate(IMAGE_COUNTS.items()):
             annotation_file = root / "annotations" / f"instances_{split}.json"
             if not annotation_file.exists():
                 sizes = [size] * (count // 8) if size else IMAGE_SIZES * (count // len(IMAGE_SIZES))
-                write_text(annotation_file, json.dumps(_draw_split(root / split, sizes, seed)))
+                write_text(annotation_file, json.dumps(_draw_split(root / split, sizes, seed, objects)))
     return root
 
 
-def _draw_split(folder: Path, sizes: list[Size], seed: int) -> dict[str, Any]:
+def _draw_split(folder: Path, sizes: list[Size], seed: int, count: int | None) -> dict[str, Any]:
     folder.mkdir(exist_ok=True)
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for index, size in enumerate(sizes, start=1):
-        pixels, objects = _draw_scene(*size, np.random.default_rng([seed, index]))
+        pixels, objects = _draw_scene(*size, count, np.random.default_rng([seed, index]))
         name = f"{index:04}.jpg"
         (folder / name).write_bytes(cv2.imencode(".jpg", pixels)[1].tobytes())
         images.append({"id": index, "file_name": name, "height": pixels.shape[0], "width": pixels.shape[1]})
@@ -62,7 +63,9 @@ def _draw_split(folder: Path, sizes: list[Size], seed: int) -> dict[str, Any]:
     return {"images": images, "annotations": annotations, "categories": categories}
 
 
-def _draw_scene(height: int, width: int, rng: np.random.Generator) -> tuple[Array, list[dict[str, Any]]]:
+def _draw_scene(
+    height: int, width: int, count: int | None, rng: np.random.Generator
+) -> tuple[Array, list[dict[str, Any]]]:
     frame = np.array([width, height])
     blotches = rng.integers(70, 170, (6, 8, 3), dtype=np.uint8)
     pixels = cv2.resize(blotches, (width, height), interpolation=cv2.INTER_CUBIC)
@@ -72,7 +75,7 @@ def _draw_scene(height: int, width: int, rng: np.random.Generator) -> tuple[Arra
         cv2.polylines(pixels, [stroke.astype(np.int32)], False, colour, int(rng.integers(1, 4)), cv2.LINE_AA)
 
     objects, taken = [], np.zeros((height, width), dtype=bool)
-    sides = np.clip(rng.lognormal(np.log(58), 0.8, 1 + rng.poisson(6)), 12, 180)
+    sides = np.clip(rng.lognormal(np.log(58), 0.8, count or 1 + rng.poisson(6)), 12, 180)
     for side in np.sort(sides)[::-1]:  # large ones first, so that none hides a smaller one
         stretch = np.exp(rng.normal(0, 0.28))
         extent = np.minimum(np.round([side / stretch, side * stretch]), frame - 2).astype(np.int64)

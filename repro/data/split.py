@@ -3,6 +3,7 @@
 Flat, because forked loader workers would otherwise each end up with a copy of every annotation.
 """
 
+import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -56,6 +57,15 @@ class Split(_Arrays):
     def __len__(self) -> int:
         return len(self.files)
 
+    def stored_in(self, folder: Path, name: str) -> Path:
+        """The file that holds this very split, written unless it is there."""
+        content = hashlib.sha256()
+        for field in fields(self):
+            content.update(getattr(self, field.name).tobytes())
+        if not (path := folder / f"{name}-{content.hexdigest()[:10]}.npz").exists():
+            self.save(path)
+        return path
+
     def size_of(self, image: int) -> tuple[int, int]:
         height, width = self.sizes[image].tolist()
         return height, width
@@ -86,6 +96,13 @@ class Split(_Arrays):
             **{name: getattr(self, name)[chosen] for name in ("files", "image_ids", "sizes")},
             **{name: getattr(self, name)[kept] for name in ("xywh", "labels", "areas", "crowd")},
             images=np.searchsorted(chosen, self.images[kept]),
+        )
+
+    def without_classes(self, unused: Array) -> Self:
+        """The same objects, with those positions taken out of the list of classes."""
+        classes, class_ids = (np.array(np.delete(one, unused).tolist()) for one in (self.classes, self.class_ids))
+        return replace(
+            self, classes=classes, class_ids=class_ids, labels=self.labels - np.searchsorted(unused, self.labels)
         )
 
     def with_classes(self, classes: Sequence[str], class_ids: Sequence[str]) -> Self:

@@ -128,7 +128,9 @@ class Batches(Dataset[list[Batch]]):
         if self.compiled:
             slots = max(_COMPILED_OBJECT_SLOTS, 1 << (slots - 1).bit_length())
         lotteries = [
-            np.insert(np.random.default_rng([*view.entropy, 2]).permutation(count + proposals), count, [0] * (slots - count))
+            np.insert(
+                np.random.default_rng([*view.entropy, 2]).permutation(count + proposals), count, [0] * (slots - count)
+            )
             for view, count in zip(views, map(len, labels), strict=True)
         ]
         placed = [self._placed(own, view) for own, view in zip(boxes, views, strict=True)]

@@ -1,6 +1,6 @@
 """Our implementation, as one side of a comparison."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -24,7 +24,7 @@ class Ours:
         copy_into(self.tensors(), start.weights)
         train(self.model, self.setup, source, start, journal)
 
-    def predict(self, source: Source, images: range, for_training: bool = False) -> Iterator[Found]:
+    def predict(self, source: Source, images: Sequence[int], for_training: bool = False) -> Iterator[Found]:
         return predict(self.model, self.setup, source, images, for_training)
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:

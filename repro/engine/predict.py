@@ -1,6 +1,6 @@
 """Our prediction. Only images of one canvas share a pass, so that no answer depends on an image's neighbours."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import torch
@@ -26,12 +26,16 @@ def find(model: Detector, setup: Setup, batch: Batch, originals: Iterator[Size],
     with torch.no_grad(), setup.autocast():
         answers = model.predict(batch, for_training)
     return [
-        Found(boxes.float().cpu().numpy() / box_scale(next(originals), size), scores.cpu().numpy(), labels.cpu().numpy())
+        Found(
+            boxes.float().cpu().numpy() / box_scale(next(originals), size), scores.cpu().numpy(), labels.cpu().numpy()
+        )
         for (boxes, scores, labels), size in zip(answers, batch.sizes.tolist(), strict=True)
     ]
 
 
-def predict(model: Detector, setup: Setup, source: Source, images: range, for_training: bool) -> Iterator[Found]:
+def predict(
+    model: Detector, setup: Setup, source: Source, images: Sequence[int], for_training: bool
+) -> Iterator[Found]:
     split, settings = source.split, setup.recipe.input
     per_pass = setup.pixels_per_pass // (settings.short_side * settings.long_side)
     length = 1 if per_pass <= 1 or setup.one_at_a_time else _PASSES_SORTED_TOGETHER * per_pass

@@ -72,7 +72,9 @@ class Probe:
 
         def recorded(proposals: Tensor, objects: Objects) -> RoiSamples:
             rois, slots = sample(proposals, objects), objects.boxes.shape[1]
-            levels = head.pooling.levels(rois.boxes, torch.tensor([self.views[i].size for i in self.in_pass]).to(proposals))
+            levels = head.pooling.levels(
+                rois.boxes, torch.tensor([self.views[i].size for i in self.in_pass]).to(proposals)
+            )
             for slot, image in enumerate(self.in_pass):
                 used, labels, numbers = rois.used[slot], rois.labels[slot], rois.candidates[slot]
                 # The trace numbers candidates without the padding between objects and proposals.

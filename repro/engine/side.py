@@ -1,7 +1,7 @@
 """What an implementation is given, and what it must offer. Ours is one side, MMDetection another."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -81,7 +81,7 @@ class Side(Protocol):
     def train(self, source: Source, start: State, journal: Journal) -> None:
         """Run the steps from `start.step` on, from its weights and momentum, reporting each to `journal`."""
 
-    def predict(self, source: Source, images: range, for_training: bool = False) -> Iterator[Found]:
+    def predict(self, source: Source, images: Sequence[int], for_training: bool = False) -> Iterator[Found]:
         """Answers for `images`, in order. `for_training` asks an RPN for its training proposals."""
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:

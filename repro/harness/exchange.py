@@ -12,7 +12,8 @@ from torch import Tensor
 from baselines.mmdetection.config import caveat, model_config
 from baselines.mmdetection.names import our_name, their_name
 from repro.catalog import Catalog
-from repro.data.dataset import read_split
+from repro.data.layouts import DataSource, find_layout
+from repro.data.survey import Survey
 from repro.engine.checkpoint import ModelCard, State, check_fit, load_model, save_model
 from repro.engine.foreign import read_foreign
 from repro.errors import InputError, listing
@@ -94,7 +95,10 @@ def _classes(recipe: Recipe, meta: dict[str, Any], data: Path | None, source: Pa
             raise InputError(f"{source} does not name its classes. Add --data with the data that it was trained on.")
         # Any number would pass for some other class's id, so results name the class instead.
         return names, [json.dumps(name) for name in names]
-    split = read_split(data, "val2017")
+    layout = find_layout(DataSource(data))
+    survey = Survey(layout, [layout.val or next(iter(layout.splits))])
+    survey.problems.raise_errors()
+    [split] = survey.splits.values()
     ids = dict(zip(split.classes.tolist(), split.class_ids.tolist(), strict=True))
     if missing := [name for name in names if name not in ids]:
         raise InputError(f"{source} has classes that {data} does not: {listing(missing)}.")

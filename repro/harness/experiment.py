@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
+from importlib import util
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,16 @@ from filelock import FileLock, Timeout
 from repro.data.dataset import open_dataset
 from repro.data.proposals import scattered_boxes, write_proposals
 from repro.data.split import Detections
-from repro.runs.imagenet import backbone_file
 from repro.errors import InputError, RunError
 from repro.files import digest, file_digest
 from repro.harness.options import Options
 from repro.metrics.summary import Summary, scorer_version, summarise
 from repro.recipe import Recipe
-from repro.runs.environment import choose_device
-from repro.runs.implementations import implementation
+from repro.runs.imagenet import backbone_file
+from repro.runs.implementations import implementation, timed_implementation
 from repro.runs.job import JOB, PREDICTIONS, WEIGHTS, Action, Job, proposals_file
-from repro.runs.launcher import Launch, duration, launch, messages
+from repro.runs.launcher import Launch, launch
+from repro.runs.progress import duration, messages
 from repro.runs.record import Context, Record, read_log, read_record
 
 
@@ -57,13 +58,12 @@ class Experiment:
         inputs = [self.catalog.recipe(row).input for row in rows]
         if len({(one.train_images, one.val_images) for one in inputs}) > 1:
             raise InputError("Rows that run together must agree on input.train_images and input.val_images.")
-        self.device = choose_device(options.device)
-        self.dataset = dataset = open_dataset(options.data, inputs[0])
-        catalog, data_name = self.catalog, dataset.name.split()[0] if options.data is None else dataset.name
-        self.out = (
-            options.out or Path("outputs", f"{data_name}-{catalog.recipe_name}-{catalog.profile_name}")
-        ).resolve()
-        self.splits = {name: self.out / "data" / f"{name}-{dataset.fingerprint}.npz" for name in ("train", "val")}
+        self.device = options.chosen_device()
+        self.dataset = dataset = open_dataset(options.source, inputs[0])
+        catalog, self.data_name = self.catalog, dataset.name.split(" (")[0] if options.source.is_given else "generated"
+        usual_out = Path("outputs", f"{self.data_name}-{catalog.recipe_name}-{catalog.profile_name}")
+        self.out = (options.out or usual_out).resolve()
+        self.splits = {name: split.stored_in(self.out / "data", name) for name, split in dataset.splits.items()}
         self.context = Context(
             recipe=catalog.recipe_name,
             profile=catalog.profile_name,
@@ -78,24 +78,31 @@ class Experiment:
             device=self.device,
             precision=options.precision,
         )
-        self._file_digest, self._code_digest = (
-            cache(file_digest),
-            cache(lambda impl: implementation(impl).code_digest()),
-        )
+        self._file_digest, self._backbone_file = cache(file_digest), cache(backbone_file)
+        self._code_digest = cache(lambda impl: implementation(impl).code_digest())
         self._failed: set[Path] = set()
-        # Written every time: the fingerprint ignores where the images are, and they may have moved.
-        dataset.train.save(self.splits["train"])
-        dataset.val.save(self.splits["val"])
+        if options.tensorboard and not util.find_spec("tensorboard"):
+            raise InputError("--tensorboard needs TensorBoard: pip install tensorboard")
+
+    def compiles(self, recipe: Recipe) -> bool:
+        """Each canvas is compiled once, which only a long run on a GPU earns back."""
+        if self.options.compile == "on" and recipe.input.canvas_aspects is None:
+            raise InputError("--compile on needs a few fixed canvases: --set input.canvas_aspects=[1,1.3333,1.5]")
+        pays = self.device != "cpu" and recipe.input.canvas_aspects is not None and recipe.train.steps >= 10_000
+        return {"on": True, "off": False, "auto": pays}[self.options.compile]
 
     def job(self, impl: str, action: Action, recipe: Recipe, seed: int, **more: Any) -> Job:
-        implementation(impl).caveat(recipe)
+        (timed_implementation if "timing" in more else implementation)(impl).caveat(recipe)
         settings: dict[str, Any] = {
             "device": self.device,
             "precision": self.options.precision,
             "checkpoint_seconds": self.options.checkpoint_seconds,
             "train_split": self.splits["train"],
             "val_split": self.splits["val"],
-            "imagenet": backbone_file(recipe.backbone),
+            "imagenet": self._backbone_file(recipe.backbone),
+            "nproc": self.options.ranks,
+            "compiled": action == "train" and self.compiles(recipe),
+            "tensorboard": self.options.tensorboard,
         }
         return Job(impl=impl, action=action, recipe=recipe, seed=seed, **settings | more)
 
@@ -118,7 +125,7 @@ class Experiment:
     def write_stand_in_proposals(self, recipe: Recipe, folder: Path) -> None:
         """Lets a Fast R-CNN be checked or timed without training an RPN first."""
         count = max(recipe.rpn.train_proposals, recipe.rpn.test_proposals)
-        for name, split in (("train", self.dataset.train), ("val", self.dataset.val)):
+        for name, split in self.dataset.splits.items():
             boxes = (scattered_boxes(split, image, count) for image in range(len(split)))
             write_proposals(proposals_file(folder, name), split, boxes, count)
 
@@ -139,6 +146,10 @@ class Experiment:
             messages.print(note)
         expected = f", about {duration(sum(map(self._expected_seconds, pending)))} on two CPU cores" * bool(pending)
         messages.print(f"{len(pending)} runs to do{expected}; {len(every) - len(pending)} finished ones are reused.")
+        for groups in {run.job.recipe.train.groups for run in pending if run.job.recipe.train.groups % run.job.nproc}:
+            messages.print(
+                f"A step has {groups} groups of images, which {self.options.ranks} ranks cannot share evenly."
+            )
         if context.profile != "full":
             messages.print("For the paper's scale, add --profile full --data COCO_FOLDER on a machine with GPUs.")
 
@@ -206,7 +217,7 @@ class Experiment:
         ignored: dict[str, Any] = {"backbone": {"weights"}} | ({} if job.recipe.has_roi_head else {"roi": True})
         spec = digest(
             [
-                job.recipe.model_dump(mode="json", exclude=ignored),
+                job.recipe.model_dump(mode="json", exclude=ignored, exclude_defaults=True),
                 job.imagenet and self._file_digest(job.imagenet),
                 self.dataset.fingerprint,
                 [job.impl, job.action, job.seed, job.precision, job.device.partition(":")[0]],

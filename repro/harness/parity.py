@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -16,31 +16,19 @@ from torch import Tensor
 from repro.catalog import Catalog
 from repro.data.plan import Plan
 from repro.engine.side import Trace
-from repro.errors import UnsupportedError
+from repro.errors import UnsupportedError, listing
 from repro.harness.experiment import Experiment
 from repro.harness.options import Options
+from repro.report.finding import Finding
+from repro.report.grid import Grid
+from repro.runs.environment import describe_environment
 from repro.runs.implementations import implementation
 from repro.runs.job import TRACE
 from repro.runs.launcher import Launch, launch
 
 TOLERANCE = 1e-4
 STAGES = (
-    *(
-        "image",
-        "C2",
-        "C3",
-        "C4",
-        "C5",
-        "P2",
-        "P3",
-        "P4",
-        "P5",
-        "P6",
-        "anchors",
-        "labels",
-        "targets",
-        "RPN losses",
-    ),
+    *("image", "C2", "C3", "C4", "C5", "P2", "P3", "P4", "P5", "P6", "anchors", "labels", "targets", "RPN losses"),
     *("proposals", "training proposals", "RoI labels", "RoI targets", "RoI levels", "pooled features"),
     *("RoI losses", "detections", "gradients", "weights"),
 )
@@ -79,6 +67,18 @@ class Parity(NamedTuple):
             return f"Ours only. {self.skipped}"
         return f"First difference: {self.first_failure.stage}." if self.first_failure else "Every stage agrees."
 
+    def as_grid(self) -> Grid:
+        lines = [[one.stage, f"{one.size:.1e}", f"DIFFERS ({one.part})" * (not one.passed)] for one in self.differences]
+        return Grid(f"Row {self.row}", ["stage", "difference", ""], [lines], [self.verdict], [1])
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "row": self.row,
+            "skipped": self.skipped or None,
+            "first_difference": self.first_failure and self.first_failure.stage,
+            "stages": {one.stage: one.size if math.isfinite(one.size) else None for one in self.differences},
+        }
+
 
 def choose_rows(catalog: Catalog, names: Sequence[str]) -> list[str]:
     """`all` is every distinct network; a bare letter is a row of Table 1."""
@@ -88,6 +88,24 @@ def choose_rows(catalog: Catalog, names: Sequence[str]) -> list[str]:
         name for name in catalog.rows if catalog.recipe(name).backbone.depth != 101 or catalog.profile_name == "smoke"
     ]
     return list({catalog.recipe(name): name for name in reversed(rows)}.values())[::-1]
+
+
+def report(options: Options, rows: Sequence[str]) -> Finding:
+    results = check_parity(options, rows)
+    failed = [f"row {one.row} first differs at {one.first_failure.stage}" for one in results if one.first_failure]
+    agreeing = listing([one.row for one in results if not one.skipped], 40) or "none"
+    answer = "; ".join(failed) or f"every stage agrees with MMDetection within {TOLERANCE:g} (rows: {agreeing})"
+    catalog = options.catalog()
+    finding = Finding(
+        topic="parity",
+        answer=f"Recipe {catalog.recipe_name}, {catalog.profile_name} profile: {answer}.",
+        passed=not failed,
+        tables=[one.as_grid() for one in results],
+        data=[one.as_json() for one in results],
+        environment=describe_environment(options.chosen_device()),
+    )
+    finding.save(options.out or Path("outputs/parity"), f"parity-{catalog.recipe_name}-{catalog.profile_name}")
+    return finding
 
 
 def check_parity(options: Options, rows: Sequence[str]) -> list[Parity]:
@@ -102,11 +120,12 @@ def _check_row(experiment: Experiment, row: str) -> Parity:
     recipe, folder = experiment.catalog.recipe(row), experiment.out / row
     seed = max(range(8), key=lambda one: _kinds_of_flip(Plan(experiment.dataset.train, recipe, one)))
     proposals = folder if recipe.task == "fast" else None
+    common = {"proposals": proposals, "nproc": 1}
     try:
-        theirs = experiment.job("mmdet", "trace", recipe, seed, proposals=proposals, replay=folder / "repro" / TRACE)
+        theirs = experiment.job("mmdet", "trace", recipe, seed, **common, replay=folder / "repro" / TRACE)
     except UnsupportedError as error:
         return Parity(row, [], skipped=str(error))
-    ours = experiment.job("repro", "trace", recipe, seed, proposals=proposals)
+    ours = experiment.job("repro", "trace", recipe, seed, **common)
     if proposals:
         experiment.write_stand_in_proposals(recipe, folder)
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from rich.progress import track
 
-from repro.data.dataset import image_problem
 from repro.data.geometry import canvas, place_boxes, resized
 from repro.data.images import place_image, read_image
+from repro.data.inspection import inspect_images
 from repro.data.split import Array, Detections, Found
 from repro.engine.feed import on_device
 from repro.engine.loader import stack_padded
@@ -23,7 +23,7 @@ from repro.harness.single import checked_cards
 from repro.model.detector import Batch
 from repro.report.pictures import save_picture
 from repro.runs.environment import choose_device
-from repro.runs.launcher import messages
+from repro.runs.progress import messages
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
 
@@ -71,7 +71,8 @@ def predict_folder(predictor: Predictor, images: Path, out: Path, least_drawn: f
     files = sorted(_image_files(images, pictures)) if images.is_dir() else [images]
     if not files:
         raise InputError(f"{images} holds no image ({', '.join(sorted(IMAGE_SUFFIXES))}).")
-    if problems := [f"\n  {file}: {problem}" for file in files if (problem := image_problem(file))]:
+    faults = inspect_images(np.array(list(map(str, files)))).fault
+    if problems := [f"\n  {file}: {fault}" for file, fault in zip(files, faults, strict=True) if fault]:
         raise InputError(f"{len(problems)} images cannot be used:{listing(problems, 20)}")
 
     names, found = [file.relative_to(root).as_posix() for file in files], []

@@ -11,7 +11,7 @@ from repro.report.comparison import Cell, Comparison, Line
 from repro.report.plots import write_plots
 from repro.report.tables import write_tables
 from repro.runs.implementations import IMPLEMENTATIONS, implementation
-from repro.runs.launcher import messages
+from repro.runs.progress import messages
 from repro.runs.record import read_record
 
 TABLE_1 = ("1c", "1a", "1b", "1d", "1e", "1f")  # the pyramid first: it is what people came for

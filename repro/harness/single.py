@@ -1,12 +1,10 @@
 """One model at a time: train it, or score it on a data set."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from repro.data.dataset import align_classes, checked_fingerprint, read_split
-from repro.data.scenes import generated_scenes
+from repro.data.dataset import open_validation
 from repro.data.split import Detections
 from repro.engine.checkpoint import ModelCard, load_card
 from repro.errors import InputError
@@ -15,10 +13,9 @@ from repro.harness.experiment import Experiment
 from repro.harness.options import Options
 from repro.metrics.recall import Scores
 from repro.metrics.summary import Summary, summarise
-from repro.runs.environment import choose_device
 from repro.runs.implementations import implementation
 from repro.runs.job import PREDICTIONS, WEIGHTS, Job
-from repro.runs.launcher import Launch, launch
+from repro.runs.launcher import Launch, launch, scratch_folder
 
 
 class Trained(NamedTuple):
@@ -38,25 +35,22 @@ def train(options: Options, row: str, impl: str, seed: int) -> Trained:
     return Trained(run.folder / WEIGHTS, proposer, summary.scores, experiment.dataset.name)
 
 
-def evaluate(options: Options, weights: Path, proposer: Path | None, impl: str) -> Summary:
-    """Scores on the whole validation split. With `options.out`, the COCO results are written there too."""
+def evaluate(options: Options, weights: Path, proposer: Path | None, impl: str) -> tuple[str, Summary]:
+    """The data's name, and scores on its validation split. With `options.out`, COCO results are written there."""
     card, proposer_card = checked_cards(weights, proposer)
     implementation(impl).check_installed()
     implementation(impl).caveat(card.recipe)
-    split = read_split(options.data or generated_scenes(), "val2017")
-    if card.recipe.has_roi_head:
-        split = align_classes(split, card.classes, card.class_ids)
-    checked_fingerprint(split)
+    data, split = open_validation(options.source, card.classes if card.recipe.has_roi_head else [], card.class_ids)
 
-    with tempfile.TemporaryDirectory(prefix="fpn-repro-evaluate-") as name:
-        scratch = Path(name)
+    with scratch_folder("evaluate") as scratch:
         split.save(scratch / "val.npz")
         job = Job(
             impl=impl,
             action="predict",
             recipe=card.recipe,
             seed=0,
-            device=choose_device(options.device),
+            device=options.chosen_device(),
+            nproc=options.ranks,
             precision=options.precision,
             train_split=None,
             val_split=scratch / "val.npz",
@@ -73,7 +67,7 @@ def evaluate(options: Options, weights: Path, proposer: Path | None, impl: str) 
 
     if options.out:
         write_text(options.out / "results.json", json.dumps(found.as_coco(split.image_ids, split.class_ids)))
-    return summarise(split, found, proposals=not card.recipe.has_roi_head, scorer=options.scorer)
+    return data, summarise(split, found, proposals=not card.recipe.has_roi_head, scorer=options.scorer)
 
 
 def checked_cards(weights: Path, proposer: Path | None) -> tuple[ModelCard, ModelCard | None]:

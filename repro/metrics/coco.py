@@ -1,6 +1,7 @@
 """COCO's own statistics, from hotcoco for speed or from pycocotools, the reference."""
 
 import io
+import itertools
 from contextlib import redirect_stdout
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from repro.data.split import Array, Detections, Split
 from repro.metrics.recall import SIZE_BUCKETS, Scores
 
 Scorer = Literal["hotcoco", "pycocotools"]
-HEADLINE = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+DETECTIONS_CAP = 100  # of each class in an image
 
 
 class Precision:
@@ -20,7 +21,7 @@ class Precision:
     def __init__(self, truth: Split, detections: Detections, scorer: Scorer = "hotcoco") -> None:
         self.classes: list[str] = truth.classes.tolist()
         # [IoU thresholds, recall steps, classes, sizes, caps], and the same without recall steps
-        self.precision, self.recall = _accumulate(truth, detections, [1, 10, 100], scorer, by_class=True)
+        self.precision, self.recall = _accumulate(truth, detections, [1, 10, DETECTIONS_CAP], scorer, by_class=True)
 
     def scores(self) -> Scores:
         """COCO's twelve statistics, in its order."""
@@ -58,48 +59,45 @@ def _mean(values: Array) -> float | None:
     return 100 * float(defined.mean()) if defined.size else None
 
 
-def _accumulate(
-    truth: Split, detections: Detections, caps: list[int], scorer: Scorer, *, by_class: bool
-) -> tuple[Array, Array]:
+def evaluated(truth: Split, detections: Detections, caps: list[int], scorer: Scorer, *, by_class: bool) -> Any:
+    """The library's evaluator, with every image matched."""
     # Everything is renumbered from 1: the evaluators read id 0 as "no match", and pass ids through floats.
-    columns = (truth.images, truth.labels * by_class, truth.xywh, truth.areas, truth.crowd)
-    objects = enumerate(zip(*(column.tolist() for column in columns), strict=True), start=1)
-    dataset = {
-        "images": [{"id": image + 1, "height": h, "width": w} for image, (h, w) in enumerate(truth.sizes.tolist())],
-        "categories": [{"id": k + 1, "name": str(k)} for k in range(len(truth.classes) if by_class else 1)],
-        "annotations": [
-            {
-                "id": id_,
-                "image_id": image + 1,
-                "category_id": k + 1,
-                "bbox": box,
-                "area": area,
-                "iscrowd": int(crowd),
-            }
-            for id_, (image, k, box, area, crowd) in objects
-        ],
-    }
+    images = [{"id": image + 1, "height": h, "width": w} for image, (h, w) in enumerate(truth.sizes.tolist())]
+    categories = [{"id": k + 1, "name": str(k)} for k in range(len(truth.classes) if by_class else 1)]
+    objects = truth.images + 1, truth.labels * by_class + 1, truth.xywh, truth.areas, truth.crowd
     rows = np.column_stack(
         [detections.images + 1, detections.xywh, detections.scores, detections.labels * by_class + 1]
     )
     with redirect_stdout(io.StringIO()):
-        evaluation = _hotcoco(dataset, rows) if scorer == "hotcoco" else _pycocotools(dataset, rows)
+        evaluation = (_hotcoco if scorer == "hotcoco" else _pycocotools)(images, categories, objects, rows)
         evaluation.params.maxDets = caps
         evaluation.evaluate()
+    return evaluation
+
+
+def _accumulate(
+    truth: Split, detections: Detections, caps: list[int], scorer: Scorer, *, by_class: bool
+) -> tuple[Array, Array]:
+    evaluation = evaluated(truth, detections, caps, scorer, by_class=by_class)
+    with redirect_stdout(io.StringIO()):
         evaluation.accumulate()
-    return np.asarray(evaluation.eval["precision"]), np.asarray(evaluation.eval["recall"])
+    statistics = evaluation.eval
+    return np.asarray(statistics["precision"]), np.asarray(statistics["recall"])
 
 
-def _hotcoco(dataset: dict[str, Any], rows: Array) -> Any:
-    truth = hotcoco.COCO(dataset)
+def _hotcoco(images: list[Any], categories: list[Any], objects: tuple[Array, ...], rows: Array) -> Any:
+    owners, labels, boxes, areas, crowd = objects
+    truth = hotcoco.COCO.from_arrays(images, categories, owners, labels, boxes, area=areas, iscrowd=crowd)
     return hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
 
 
-def _pycocotools(dataset: dict[str, Any], rows: Array) -> Any:
+def _pycocotools(images: list[Any], categories: list[Any], objects: tuple[Array, ...], rows: Array) -> Any:
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-    truth = COCO()
-    truth.dataset = dataset
+    keys, truth = ("id", "image_id", "category_id", "bbox", "area", "iscrowd"), COCO()
+    columns = zip(itertools.count(1), *(column.tolist() for column in objects))
+    annotations = [dict(zip(keys, values, strict=True)) for values in columns]
+    truth.dataset = {"images": images, "categories": categories, "annotations": annotations}
     truth.createIndex()
     return COCOeval(truth, truth.loadRes(rows) if len(rows) else COCO(), "bbox")

@@ -1,10 +1,9 @@
 """ResNet with frozen batch norm, folded into each convolution as it runs."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.model.convolution import conv2d
+from repro.model.convolution import conv2d, max_pool
 from repro.recipe import Backbone
 
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
@@ -87,7 +86,7 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> dict[int, Tensor]:
         # ReLU and max pooling commute, and this way round ReLU has a quarter of the cells.
-        x = F.max_pool2d(self.bn1(self.conv1, images), 3, stride=2, padding=1).relu_()
+        x = max_pool(self.bn1(self.conv1, images)).relu_()
         features = {}
         for level, blocks in self.stages.items():
             features[level] = x = blocks(x)

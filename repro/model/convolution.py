@@ -15,12 +15,25 @@ def eager_on_cpu(tensor: Tensor) -> bool:
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
     """`F.conv2d` of [N, C, H, W], padded to keep its size at stride 1."""
     count, channels, height, width = x.shape
-    if weight.shape[-1] == 3 and eager_on_cpu(x) and not torch.is_autocast_enabled("cpu"):
-        # Only on wide, large maps does the saving outweigh the extra passes over the map and the kernel.
+    if weight.shape[-1] == 3 and eager_on_cpu(x):
+        mixed = torch.is_autocast_enabled("cpu")
+        # Only on wide, large maps does Winograd's saving outweigh its transforms, and 16 bits are too few for it.
         large = channels >= 128 and count * height * width >= 10 * channels and min(height, width) > 7
-        if large if stride == 1 else channels >= 64 and weight.requires_grad:
-            return Conv3x3.apply(x, weight, bias, stride)
+        if (large and not mixed) if stride == 1 else (channels >= 64 and weight.requires_grad):
+            return Conv3x3.apply(x, weight.to(x.dtype), bias.to(x.dtype), stride)
     return F.conv2d(x, weight, bias, stride, padding=weight.shape[-1] // 2)
+
+
+def max_pool(x: Tensor) -> Tensor:
+    """3x3 at stride 2, with padding 1. PyTorch's CPU kernel also works out indices, and slowly in 16 bits."""
+    if not eager_on_cpu(x) or x.requires_grad or x.shape[2] % 2 or x.shape[3] % 2:
+        return F.max_pool2d(x, 3, stride=2, padding=1)
+    x = x.permute(0, 2, 3, 1)
+    for axis in (1, 2):
+        even, odd = x.unflatten(axis, (-1, 2)).unbind(axis + 1)
+        x, others = even.maximum(odd), even.shape[axis] - 1
+        x.narrow(axis, 1, others).clamp_(min=odd.narrow(axis, 0, others))
+    return x.permute(0, 3, 1, 2)
 
 
 class Conv(nn.Conv2d):

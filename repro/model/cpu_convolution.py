@@ -91,7 +91,9 @@ def _taps_one_by_one(x: Tensor, gradient: Tensor, stride: int) -> Tensor:
 def _products(inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> Tensor:
     """[P, O, I] `b.T @ a` for P pairs of a [T, I] and b [T, O]."""
     pairs = zip(inputs, outputs, strict=True)
-    return torch.stack([conv2d_weight(as_map(a), (b.shape[1], a.shape[1], 1, 1), as_map(b)) for a, b in pairs])[..., 0, 0]
+    return torch.stack([conv2d_weight(as_map(a), (b.shape[1], a.shape[1], 1, 1), as_map(b)) for a, b in pairs])[
+        ..., 0, 0
+    ]
 
 
 def _transformed_tiles(x: Tensor, matrix: Tensor, border: int) -> Iterator[Tensor]:

@@ -1,10 +1,11 @@
 """RoIPool and RoIAlign for a CPU, where torchvision's kernels use one thread and read channels far apart.
 
 A bin is the maximum or a weighted sum of a rectangle of cells, and in a channels-last map each cell is a row of a
-table. That is an embedding bag. Both functions take a map [N, C, H, W], each box's image [R] and the boxes [R, 4]
+table. That is a sparse matrix product. Both take a map [N, C, H, W], each box's image [R] and the boxes [R, 4]
 in cells of the map, and return [R, side, side, C]. Along the way, an axis of 2 is (x, y).
 """
 
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -28,8 +29,8 @@ def roi_pool(feature: Tensor, images: Tensor, boxes: Tensor, side: int) -> Tenso
     start, limit = corners[:, :2], _extent(feature)
     edges = torch.arange(side + 1) * ((corners[:, 2:] - start + 1).clamp(min=1).to(boxes) / side)
     first, end = ((start + cells.long()).minimum(limit) for cells in (edges[..., :-1].floor(), edges[..., 1:].ceil()))
-    bags, table = _bags(feature, images, first, end), _table(feature)
-    return F.embedding_bag(bags.cells, table, bags.starts, mode="max").view(len(boxes), side, side, table.shape[1])
+    bags = _bags(feature, images, first, end)
+    return _reduce(feature, bags, feature.new_ones(len(bags.cells)), "amax").unflatten(0, (len(boxes), side, side))
 
 
 def roi_align(feature: Tensor, images: Tensor, boxes: Tensor, side: int) -> Tensor:
@@ -45,11 +46,21 @@ def roi_align(feature: Tensor, images: Tensor, boxes: Tensor, side: int) -> Tens
     weights = at.new_zeros(*at.shape[:3], len(sample) + 2)
     weights.scatter_add_(3, low - first, share * (1 - (at - low))).scatter_add_(3, high - first, share * (at - low))
 
-    bags, table = _bags(feature, images, first[..., 0], high[..., -1] + 1), _table(feature)
+    bags = _bags(feature, images, first[..., 0], high[..., -1] + 1)
     along_x, along_y = (values.flatten(0, 2) for values in _per_bin(weights))
     entries = along_x[bags.bins, bags.across] * along_y[bags.bins, bags.down]
-    pooled = F.embedding_bag(bags.cells, table, bags.starts, mode="sum", per_sample_weights=entries)
-    return pooled.view(len(boxes), side, side, table.shape[1])
+    return _reduce(feature, bags, entries, "sum").unflatten(0, (len(boxes), side, side))
+
+
+def _reduce(feature: Tensor, bags: _Bags, weights: Tensor, how: str) -> Tensor:
+    """[B, C] An empty bin gives zeros."""
+    table = feature.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
+    if not len(bags.cells):
+        return table[:0].sum(dim=0).expand(len(bags.starts), -1)  # every rank's graph must reach every level
+    bounds, shape = F.pad(bags.starts, (0, 1), value=len(bags.cells)), (len(bags.starts), len(table))
+    with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+        matrix = torch.sparse_csr_tensor(bounds, bags.cells, weights, shape, check_invariants=False)
+    return torch.sparse.mm(matrix, table, how)
 
 
 def _bags(feature: Tensor, images: Tensor, first: Tensor, end: Tensor) -> _Bags:
@@ -70,7 +81,3 @@ def _per_bin(values: Tensor) -> tuple[Tensor, ...]:
 
 def _extent(feature: Tensor) -> Tensor:
     return torch.tensor([[feature.shape[3]], [feature.shape[2]]])
-
-
-def _table(feature: Tensor) -> Tensor:
-    return feature.permute(0, 2, 3, 1).flatten(0, 2)

@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from repro.model.convolution import Conv
-from repro.model.patches import Window
+from repro.model.patches import Window, scaled, upsampled
 from repro.recipe import TOP_LEVEL
+
+Maps = dict[int, Tensor]  # level -> [N, C, H, W]
 
 
 class FPN(nn.Module):
@@ -36,35 +38,39 @@ class FPN(nn.Module):
         self.lateral = nn.ModuleDict({str(k): Conv(channels_in[k], channels, 1) for k in laterals})
         self.output = nn.ModuleDict({str(k): Conv(channels, channels, 3) for k in outputs})
 
-    def forward(self, features: dict[int, Tensor]) -> dict[int, Tensor]:
+    def forward(self, features: Maps) -> Maps:
         merged = self._merged(features, down_to=self.finest)
         pyramid = {int(level): conv(merged[int(level)]) for level, conv in self.output.items()}
         return {k: pyramid[k] if k <= TOP_LEVEL else pyramid[TOP_LEVEL][..., ::2, ::2] for k in self.levels}
 
-    def patches(self, features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[int, Tensor]:
+    def patches(self, features: Maps, cells: dict[int, Tensor]) -> dict[int, Tensor]:
         """What `cut_patches(self(features), cells)` gives, without computing the rest of the pyramid.
 
-        3x3 cells of Pk need only 5x5 cells of Mk. The finest Mk, which nothing else reads, is never built whole.
+        3x3 cells of Pk need only 5x5 cells of Mk. The two finest Mk, which are the largest, are never built whole.
         """
-        merged = self._merged(features, down_to=self.finest + 1)
-        patches = {}
+        merged, patches = self._merged(features, down_to=self.finest + 2), {}
         for level, centres in cells.items():
             source, spacing = (level, 1) if level <= TOP_LEVEL else (TOP_LEVEL, 2)
-            window = Window.around(centres, radius=spacing + 1, spacing=spacing)
-            if source in merged:
-                patch = window.take(merged[source])
-            else:
-                terms = [window.parents().take(merged[source + 1])] if self._descends_to(source) else []
-                if str(source) in self.lateral:
-                    terms.append(cast(Conv, self.lateral[str(source)]).on_patches(window.take(features[source])))
-                patch = reduce(torch.add, terms)
-            inside = window.inside(features[source])
-            smoothed = cast(Conv, self.output[str(source)]).on_patches(patch * inside, stride=spacing)
+            centres, radius = scaled(centres, spacing), spacing + 1
+            inside = Window.around(centres, radius).inside(features[source])
+            patch = self._merged_around(features, merged, source, centres, radius) * inside
+            smoothed = cast(Conv, self.output[str(source)]).on_patches(patch, spacing)
             patches[level] = smoothed * inside[:, 1:-1:spacing, 1:-1:spacing]
         return patches
 
-    def _merged(self, features: dict[int, Tensor], down_to: int) -> dict[int, Tensor]:
-        merged: dict[int, Tensor] = {}
+    def _merged_around(self, features: Maps, merged: Maps, level: int, centres: Tensor, radius: int) -> Tensor:
+        window, terms = Window.around(centres, radius), []
+        if level in merged:
+            return window.take(merged[level])
+        if str(level) in self.lateral:
+            terms.append(cast(Conv, self.lateral[str(level)]).on_patches(window.take(features[level])))
+        if self._descends_to(level):
+            coarse = self._merged_around(features, merged, level + 1, scaled(centres, 0.5), (radius + 1) // 2)
+            terms.append(upsampled(coarse, centres, radius))
+        return reduce(torch.add, terms)
+
+    def _merged(self, features: Maps, down_to: int) -> Maps:
+        merged: Maps = {}
         for level in range(self.top, down_to - 1, -1):
             terms = [self.lateral[str(level)](features[level])] if str(level) in self.lateral else []
             if self._descends_to(level):

@@ -15,15 +15,11 @@ class Window(NamedTuple):
     column: Tensor
 
     @classmethod
-    def around(cls, cells: Tensor, radius: int, spacing: int = 1) -> Self:
-        """`cells` [S, 3] holds image, row and column, on a grid of every `spacing`-th cell of the map."""
+    def around(cls, cells: Tensor, radius: int) -> Self:
+        """`cells` [S, 3] holds image, row and column."""
         image, row, column = cells[:, :, None, None].unbind(dim=1)
         steps = torch.arange(-radius, radius + 1, device=cells.device)
-        return cls(image, row * spacing + steps[:, None], column * spacing + steps)
-
-    def parents(self) -> "Window":
-        """The cells of the next coarser map that nearest-neighbour upsampling copies into these."""
-        return Window(self.image, self.row // 2, self.column // 2)
+        return cls(image, row + steps[:, None], column + steps)
 
     def inside(self, feature: Tensor) -> Tensor:
         """[S, side, side, 1] Zero where a convolution over `feature` would read its padding, and one elsewhere."""
@@ -36,6 +32,18 @@ class Window(NamedTuple):
         _, channels, height, width = feature.shape
         index = (self.image * height + self.row.clamp(0, height - 1)) * width + self.column.clamp(0, width - 1)
         return F.embedding(index, feature.permute(0, 2, 3, 1).reshape(-1, channels))  # no copy when channels-last
+
+
+def scaled(cells: Tensor, factor: float) -> Tensor:
+    """[S, 3] The same places on a map with `factor` times as many rows and columns."""
+    return torch.cat([cells[:, :1], (cells[:, 1:] * factor).long()], dim=1)
+
+
+def upsampled(coarse: Tensor, cells: Tensor, radius: int) -> Tensor:
+    """[S, side, side, C] Patches around `cells`, by nearest neighbour from the `coarse` ones around their parents."""
+    _, row, column = Window.around(cells % 2, radius)
+    own, middle = torch.arange(len(cells), device=cells.device)[:, None, None], coarse.shape[1] // 2
+    return Window(own, middle + row // 2, middle + column // 2).take(coarse.permute(0, 3, 1, 2))
 
 
 def cut_patches(features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -59,7 +59,9 @@ class RoiHead(nn.Module):
             hidden = pooled.flatten(1)
             for layer in (self.fc1, self.fc2):
                 hidden = linear(hidden, layer.weight, layer.bias).relu()
-        logits, offsets = (widened(layer(hidden)).unflatten(0, boxes.shape[:2]) for layer in (self.classes, self.offsets))
+        logits, offsets = (
+            widened(layer(hidden)).unflatten(0, boxes.shape[:2]) for layer in (self.classes, self.offsets)
+        )
         return logits, offsets.unflatten(2, (-1, 4))
 
     def sample(self, proposals: Tensor, objects: Objects) -> RoiSamples:

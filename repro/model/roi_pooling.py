@@ -1,7 +1,6 @@
 """Give each region of interest a pyramid level, and pool a fixed grid of features from it."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import roi_align, roi_pool
 
@@ -41,9 +40,8 @@ class RoiPooling(nn.Module):
         if eager_on_cpu(boxes):
             pool = cpu_pooling.roi_pool if takes_maximum else cpu_pooling.roi_align
             parts = [pool(maps[k], images[levels == k], boxes[levels == k] / 2**k, side) for k in maps]
-            return F.embedding(levels.argsort(stable=True).argsort(), torch.cat(parts).flatten(1)).view(
-                len(boxes), side, side, -1
-            ).permute(0, 3, 1, 2)
+            in_order = torch.cat(parts).index_select(0, levels.argsort(stable=True).argsort())
+            return in_order.permute(0, 3, 1, 2)
 
         # To keep shapes fixed, every level gets every box. Those of other levels pool zeros, at almost no cost.
         parts = []

@@ -23,7 +23,7 @@ class Grid(NamedTuple):
     header: Sequence[str]
     sections: Sequence[Sequence[Sequence[str]]]  # groups of lines of cells
     notes: Sequence[str] = ()
-    numbers: range = range(0)  # the columns to align right
+    numbers: Sequence[int] = ()  # the columns to align right
 
     def show(self) -> None:
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)

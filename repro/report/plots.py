@@ -1,24 +1,24 @@
 """A comparison as plots. Colour tells rows apart and line style tells implementations apart."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from repro.files import atomic
 from repro.metrics.recall import IOU_THRESHOLDS, PROPOSAL_COUNTS
 from repro.report.comparison import Comparison
+from repro.report.style import panels as new_panels
+from repro.report.style import plain_log_axis, save, styled
 from repro.report.tables import title
 from repro.runs.implementations import IMPLEMENTATIONS
 from repro.runs.record import Record, read_log
 
-STYLE = {**sns.axes_style("whitegrid"), "text.parse_math": False, "font.family": "DejaVu Sans"}
 _SIDES = [one.title for one in IMPLEMENTATIONS.values()]
 _LOSS_POINTS = 60  # per curve, each the mean of its steps
 
@@ -27,7 +27,7 @@ def write_plots(comparison: Comparison, folder: Path) -> None:
     if not any(_runs(comparison)):
         return
     recall_steps = np.linspace(0, 100, 101).tolist()
-    with mpl.rc_context(STYLE):
+    with styled():
         figures = {"scores": _scores(comparison), "losses": _losses(comparison)}
         if comparison.proposals:
             figures["recall-by-iou"] = _curves(
@@ -44,11 +44,6 @@ def write_plots(comparison: Comparison, folder: Path) -> None:
             save(figure, folder / f"{comparison.name}-{name}.png")
 
 
-def save(figure: Figure, path: Path) -> None:
-    with atomic(path) as partial:
-        figure.savefig(partial, dpi=110)
-
-
 def _runs(comparison: Comparison) -> Iterator[tuple[dict[str, Any], Record, Path]]:
     for line in comparison.lines:
         row = f"({comparison.short(line.row)}) {line.title}" if isinstance(comparison.table, int) else line.title
@@ -57,19 +52,12 @@ def _runs(comparison: Comparison) -> Iterator[tuple[dict[str, Any], Record, Path
                 yield {"row": row or line.row, "side": IMPLEMENTATIONS[impl].title}, record, folder
 
 
-def _panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
-    columns = min(count, columns)
-    rows = -(-count // columns)
-    figure = Figure(figsize=(max(8.5, size[0] * columns), size[1] * rows + 0.5), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
-
-
 def _scores(comparison: Comparison) -> Figure:
     metrics = comparison.metrics[:2]
     frame = pd.DataFrame(labels | record.summary.scores for labels, record, _ in _runs(comparison) if record.summary)
-    figure, panels = _panels(2, 2, (5.5, 1.3 + 0.5 * frame["row"].nunique()))
+    figure, panels = new_panels(2, 2, (5.5, 1.3 + 0.5 * frame["row"].nunique()))
     for metric, axes in zip(metrics, panels, strict=True):
-        options = {"hue": "side", "hue_order": _SIDES, "palette": "colorblind", "legend": axes is panels[-1]}
+        options = {"hue": "side", "hue_order": _SIDES, "legend": axes is panels[-1]}
         sns.barplot(frame.astype({metric: float}), x=metric, y="row", errorbar="sd", ax=axes, **options)
         for bar in (bar for bars in axes.containers for bar in bars):
             # In a column beside the panel, where neither a short bar nor an error bar hides the number.
@@ -84,7 +72,7 @@ def _scores(comparison: Comparison) -> Figure:
 def _curves(
     comparison: Comparison, x: str, steps: Sequence[float], curves: dict[str, str], log: bool = False
 ) -> Figure:
-    figure, panels = _panels(len(curves), 2, (6, 4.2))
+    figure, panels = new_panels(len(curves), 2, (6, 4.2))
     for (curve, y), axes in zip(curves.items(), panels, strict=True):
         points = [
             labels | {x: step, y: value}
@@ -93,10 +81,10 @@ def _curves(
             for step, value in zip(steps, record.summary.curves[curve], strict=False)  # none without objects
         ]
         if points:
-            options = {"hue": "row", "style": "side", "palette": "colorblind", "legend": axes is panels[-1]}
+            options = {"hue": "row", "style": "side", "legend": axes is panels[-1]}
             sns.lineplot(pd.DataFrame(points), x=x, y=y, style_order=_SIDES, errorbar=None, ax=axes, **options)
         if log:
-            axes.set_xscale("log")
+            plain_log_axis(axes, "x")
             axes.set_xticks(steps, [str(step) for step in steps])
         axes.set_ylim(bottom=0)
     _legend_beside(panels[-1])
@@ -110,12 +98,12 @@ def _losses(comparison: Comparison) -> Figure:
         stretches = np.array_split(totals, min(_LOSS_POINTS, len(totals))) if len(totals) else []
         for step, loss in (stretch.mean(axis=0) for stretch in stretches):
             points.setdefault(labels["row"], []).append(labels | {"step": step, "loss": loss})
-    figure, panels = _panels(max(len(points), 1), 3, (4, 3))
+    figure, panels = new_panels(max(len(points), 1), 3, (4, 3))
     for (row, curve), axes in zip(points.items(), panels, strict=False):
-        options = {"hue": "side", "style": "side", "palette": "colorblind", "legend": axes is panels[0]}
+        options = {"hue": "side", "style": "side", "legend": axes is panels[0]}
         sides = {"hue_order": _SIDES, "style_order": _SIDES}
         sns.lineplot(pd.DataFrame(curve), x="step", y="loss", errorbar=None, ax=axes, **options, **sides)
-        axes.set(title=row, ylim=(0, None))
+        axes.set(title=textwrap.fill(row, 36), ylim=(0, None))
     return figure
 
 

@@ -39,7 +39,8 @@ def describe_environment(device: str, ranks: int = 1) -> dict[str, str]:
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # new in recent PyTorch
     processor = f"{capabilities.get('cpu_name', platform.machine())}, {threads} thread{'s' * (threads > 1)}"
     return {
-        "hardware": f"{ranks} x " * (ranks > 1) + (processor if device == "cpu" else torch.cuda.get_device_name(device)),
+        "hardware": f"{ranks} x " * (ranks > 1)
+        + (processor if device == "cpu" else torch.cuda.get_device_name(device)),
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in ("torch", "torchvision", "numpy")},
         "opencv": cv2.__version__,

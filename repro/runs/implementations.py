@@ -6,6 +6,7 @@ from importlib import metadata, util
 from pathlib import Path
 
 import baselines.mmdetection.config
+import baselines.torchvision_detector.limits
 from repro.errors import InputError, unknown
 from repro.files import PACKAGE, digest, source_digest
 from repro.recipe import Recipe
@@ -41,9 +42,7 @@ class Implementation:
 
 
 IMPLEMENTATIONS = {
-    "repro": Implementation(
-        "ours", "repro.engine.ours:Ours", (PACKAGE / "model", PACKAGE / "engine")
-    ),
+    "repro": Implementation("ours", "repro.engine.ours:Ours", (PACKAGE / "model", PACKAGE / "engine")),
     "mmdet": Implementation(
         "MMDetection",
         "baselines.mmdetection.side:MMDetection",
@@ -53,6 +52,18 @@ IMPLEMENTATIONS = {
         caveat=baselines.mmdetection.config.caveat,
     ),
 }
+_ONLY_TIMED = {
+    "torchvision": Implementation(
+        "torchvision",
+        "baselines.torchvision_detector.side:Torchvision",
+        sources=(),
+        caveat=baselines.torchvision_detector.limits.caveat,
+    )
+}
+
+
+def timed_implementation(name: str) -> Implementation:
+    return _ONLY_TIMED.get(name) or implementation(name)
 
 
 def implementation(name: str) -> Implementation:

@@ -11,20 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from rich import progress
-from rich.console import Console
-from rich.markup import escape
-
 from repro.files import PACKAGE, write_text
 from repro.runs import cluster
 from repro.runs.job import JOB, OUTCOME, WORKER_OUTPUT, Job, Outcome, read_outcome
+from repro.runs.progress import messages, progress_bar
 
 # By default glibc gives each large tensor back to the kernel, and faults it in again on the next step. These
 # keep it instead, in huge pages, and switch off the small-block caches that would fragment what is kept.
 _MALLOC = ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
 _KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
-
-messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class Launch(NamedTuple):
@@ -113,31 +108,7 @@ def _process(module: list[str], folders: list[str], defaults: dict[str, str]) ->
 
 def _show_progress(worker: subprocess.Popen[str], launches: Sequence[Launch]) -> None:
     assert worker.stdout is not None
-    columns = (
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-    )
-    with progress.Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal) as bars:
-        bar, current, shown_at = bars.add_task(escape(f"{launches[0].label}: starting"), total=None), "", 0.0
+    with progress_bar(f"{launches[0].label}: starting") as show:
         for line in worker.stdout:
             number, phase, done, total = line.split("\t")
-            description = f"{launches[int(number)].label}: {phase}"
-            if description != current:
-                bars.reset(bar, description=escape(description), total=int(total), completed=int(done))
-                current, shown_at = description, 0.0
-            bars.update(bar, completed=int(done))
-            [task] = bars.tasks
-            # A log file gets a line every half minute instead of a bar.
-            if not messages.is_terminal and (task.elapsed or 0) - shown_at >= 30 and task.time_remaining:
-                messages.print(f"  {description} {done}/{int(total)}, {duration(task.time_remaining)} left")
-                shown_at = task.elapsed or 0
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{seconds:.0f} s"
+            show(f"{launches[int(number)].label}: {phase}", int(done), int(total))

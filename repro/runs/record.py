@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from repro.errors import InputError
-from repro.files import read_json, write_text
+from repro.files import read_json, refuse_newer_format, write_text
 from repro.metrics.summary import Summary
 from repro.runs.job import LOG, RECORD, Action, Precision
 
@@ -55,11 +55,8 @@ class Record(BaseModel, frozen=True):
 def read_record(folder: Path) -> Record | None:
     if not (path := folder / RECORD).exists():
         return None
-    content = read_json(path)
-    if isinstance(content, dict) and content.get("format") in range(FORMAT + 1, 1000):
-        raise InputError(f"{path} was written by a newer fpn-repro. Upgrade to open it.")
     try:
-        return Record.model_validate(content)
+        return Record.model_validate(refuse_newer_format(read_json(path), FORMAT, path))
     except ValidationError as error:
         raise InputError(f"{path} is damaged. Delete it, and the run's result is recorded again.") from error
 

@@ -46,8 +46,9 @@ def _predict(work: Work, count: int, after_image: Callable[[int], None]) -> None
     copy_into(work.side.tensors(), work.start().weights)
     clock, entries = work.setup.clock, []
     clock.restart()
+    images = [step % len(work.sources["val"].split) for step in range(count)]
     # Each answer has been read back to the host, so the device has finished it.
-    for done, _ in enumerate(work.side.predict(work.sources["val"], range(count)), start=1):
+    for done, _ in enumerate(work.side.predict(work.sources["val"], images), start=1):
         entries.append({"step": done, **clock.read()})
         work.report("predicting", done, count)
         after_image(done)

@@ -20,7 +20,7 @@ from repro.engine.weights import starting_weights
 from repro.errors import DivergedError
 from repro.runs import job as names
 from repro.runs.curves import live_curves
-from repro.runs.implementations import implementation
+from repro.runs.implementations import timed_implementation
 from repro.runs.job import Job, proposals_file
 
 Report = Callable[[str, int, int], None]  # phase, done, total
@@ -39,7 +39,7 @@ class Work:
         choices = job.model_dump(include={"seed", "device", "precision", "variant", "compiled"})
         self.setup = Setup(job.recipe, len(split.classes), **choices, one_at_a_time=bool(job.timing), folder=folder)
         set_kernel_rules(self.setup)
-        self.side: Side = pkgutil.resolve_name(implementation(job.impl).side)(self.setup)
+        self.side: Side = pkgutil.resolve_name(timed_implementation(job.impl).side)(self.setup)
         self.journal = Journal(folder, self.card, self.setup.clock, job.checkpoint_seconds, self._files_of_step)
         self.journal.watchers.append(lambda done, _: report("training", done, job.recipe.train.steps))
 

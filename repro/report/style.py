@@ -1,0 +1,59 @@
+"""The look that all plots share."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Literal
+from warnings import catch_warnings, filterwarnings
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+
+from repro.files import atomic
+from repro.report.pictures import COLOURS
+
+_STYLE: Any = {
+    "axes.prop_cycle": mpl.cycler(color=COLOURS),
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.edgecolor": "0.8",
+    "grid.color": "0.88",
+    "legend.frameon": False,
+    "text.parse_math": False,  # a class may be called $a$
+    "font.family": "DejaVu Sans",
+}
+
+
+def styled() -> AbstractContextManager[None]:
+    """Use it around, or as a decorator of, whatever builds a figure."""
+    return mpl.rc_context(_STYLE)
+
+
+def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(max(8.5, size[0] * columns), size[1] * rows + 0.5), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def save(figure: Figure, png: Path) -> None:
+    """Writes the PNG, and a PDF beside it."""
+    with styled(), catch_warnings():
+        filterwarnings("ignore", "Glyph .* missing")  # the tables hold the name in full
+        with atomic(png) as partial:
+            figure.savefig(partial, dpi=110)
+        figure.set_layout_engine("none")  # laid out once
+        with atomic(png.with_suffix(".pdf")) as partial:
+            figure.savefig(partial, metadata={"CreationDate": None})
+
+
+def plain_log_axis(axes: Axes, which: Literal["x", "y"], base: int = 2) -> None:
+    """The usual labels of a log axis are formulas, which this style shows unparsed."""
+    getattr(axes, f"set_{which}scale")("log", base=base)
+    getattr(axes, f"{which}axis").set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+
+
+def shortened(name: str) -> str:
+    name = " ".join(name.split())
+    return name if len(name) <= 32 else f"{name[:31]}…"
