@@ -81,7 +81,7 @@ class Catalog:
         base_name = custom.extends or "paper"
         if base_name not in built_in:
             raise unknown("recipe", base_name, built_in)
-        rows = {name: Row(**row) for name, row in _built_in_rows().items()} | custom.rows
+        rows = built_in_rows() | custom.rows
         _check_row_links(rows)
         base, scale = _read_settings(built_in[base_name], RecipeFile), Profile(**profiles[profile])
         chosen = _merge(anchor_set(anchors).settings if anchors else {}, _parse_overrides(overrides))
@@ -130,7 +130,7 @@ class Catalog:
     def is_whole_protocol(self) -> bool:
         """A built-in recipe at full scale, with at most the ImageNet weights exchanged."""
         changed = self.changes.keys() - {"backbone.weights", "backbone.style"}
-        rows_replaced = self.custom.rows.keys() & _built_in_rows().keys()
+        rows_replaced = self.custom.rows.keys() & built_in_rows().keys()
         return self.profile_name == "full" and not changed and not rows_replaced
 
 
@@ -214,8 +214,8 @@ def _parse_overrides(assignments: Sequence[str]) -> Layer:
 
 
 @cache
-def _built_in_rows() -> dict[str, Any]:
-    return _read_yaml(CONFIGS / "rows.yaml")
+def built_in_rows() -> dict[str, Row]:
+    return {name: Row(**row) for name, row in _read_yaml(CONFIGS / "rows.yaml").items()}
 
 
 def _read_settings(path: Path, kind: type[Kind]) -> Kind:

@@ -168,6 +168,9 @@ class Recipe(Settings):
     def head_channels(self) -> int:
         return self.pyramid.channels if self.pyramid.enabled else self.backbone.channels(self.levels[0])
 
+    def with_training(self, **changes: int) -> Self:
+        return self.model_copy(update={"train": self.train.model_copy(update=changes)})
+
     def anchor_sizes(self, level: int) -> tuple[float, ...]:
         sizes = tuple(size * self.input.object_scale for size in self.anchors.sizes)
         return sizes if len(self.rpn.levels) == 1 else (sizes[self.rpn.levels.index(level)],)

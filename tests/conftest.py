@@ -10,6 +10,7 @@ from hypothesis import settings
 from repro import cli
 from repro.files import write_text
 from repro.harness import experiment, parity, single, throughput
+from repro.harness.gate import measure
 from repro.runs.job import JOB
 from repro.runs.worker import do_job
 
@@ -42,7 +43,7 @@ def launched(monkeypatch):
             outcomes.append(do_job(folder, lambda *_: None))
         return outcomes
 
-    for harness in (experiment, parity, single, throughput):
+    for harness in (experiment, measure, parity, single, throughput):
         monkeypatch.setattr(harness, "launch", launch)
     return jobs
 

@@ -14,6 +14,7 @@ from repro.engine.checkpoint import load_model
 from repro.engine.journal import Journal
 from repro.harness import experiment
 from repro.harness import reproduce as harness
+from repro.report import page
 from repro.runs.implementations import IMPLEMENTATIONS, Implementation
 from repro.runs.record import read_log, read_record
 
@@ -23,6 +24,7 @@ SMOKE = "reproduce rpn --profile smoke --out out"
 @pytest.fixture
 def no_plots(monkeypatch):
     monkeypatch.setattr(harness, "write_plots", lambda *_: None)
+    monkeypatch.setattr(page, "draw_plots", lambda *_: {})
 
 
 def only_run(tmp_path, pattern="*"):
@@ -47,7 +49,12 @@ def test_table_1_in_real_processes_from_a_folder_with_an_awkward_name(tmp_path):
         for name in ("scores", "losses", "recall-by-iou", "recall-by-count")
         for kind in ("png", "pdf")
     }
-    assert {file.name for file in tmp_path.glob("out/*.*")} == {"table1.md", "table1.csv", "table1.tex"} | plots
+    assert {file.name for file in tmp_path.glob("out/*.*")} == {
+        "table1.md",
+        "table1.csv",
+        "table1.tex",
+        "report.html",
+    } | plots
     assert r"it's \{\{ \$a \}\} \& 猫\_1" in (tmp_path / "out/table1.tex").read_text(encoding="utf-8")
     lines = list(csv.DictReader((tmp_path / "out/table1.csv").read_text(encoding="utf-8").splitlines()))
     assert [(line["kind"], line["AR1000"]) for line in lines[:2]] == [("published", "48.3"), ("not run", "")]

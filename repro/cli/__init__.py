@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from repro.cli import compare, data, models, score
+from repro.cli import anchors, compare, data, gate, models, score
 from repro.errors import ReproError
 from repro.runs import cluster
 
@@ -18,7 +18,8 @@ app = typer.Typer(
 )
 for group in (compare, score, models):
     app.add_typer(group.app)
-app.add_typer(data.app, name="data")
+for name, group in {"anchors": anchors, "gate": gate, "data": data}.items():
+    app.add_typer(group.app, name=name)
 
 
 def main() -> None:

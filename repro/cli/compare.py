@@ -1,5 +1,6 @@
 """Commands that set implementations beside each other."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -34,6 +35,7 @@ def reproduce(
     else:
         for comparison in result.comparisons:
             for_terminal(comparison).show()
+    print(f"\nThe report, with tables and plots beside it: {result.page}", file=sys.stderr if as_json else None)
     if result.failures or any(comparison.falls_short() for comparison in result.comparisons):
         raise typer.Exit(1)
 
@@ -70,3 +72,15 @@ def throughput(
 
     workload = harness.Workload(task, inference, shape, objects, batch, steps, repeats, weights)
     conclude(harness.measure(options, workload, comma_list(impl)), as_json)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(help="Searched, with its subfolders, for runs and findings.")],
+    as_json: Json = False,
+) -> None:
+    """One HTML page from stored runs alone, with no training and no network. Tables and plots go to DIR/report."""
+    from repro.report.page import write_report
+
+    page = write_report(folder).resolve()
+    print_json({"report": str(page)}) if as_json else print(page)

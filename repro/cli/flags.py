@@ -26,6 +26,7 @@ ValAnnotations = Annotated[Path | None, Option(help="The validation split's anno
 ValImages = Annotated[Path | None, Option(help="The folder of validation images, if it is not found.")]
 Rescale = Annotated[bool, Option("--rescale", help="Stretch images that are not of their annotated size.")]
 
+OF_DATA = ("data", "val_share", "train_annotations", "train_images", "val_annotations", "val_images", "rescale")
 OF_KEPT_RUNS = ("checkpoint_seconds", "resume", "tensorboard")
 _SHARED: dict[str, tuple[Any, Any]] = {
     "data": (Annotated[Path | None, Option(help="A COCO-format data set. [default: generated scenes]")], None),
@@ -37,7 +38,7 @@ _SHARED: dict[str, tuple[Any, Any]] = {
     "rescale": (Rescale, False),
     "recipe": (Recipe, "paper"),
     "profile": (
-        Annotated[str | None, Option(help="smoke, demo, quick or full. [default: demo; quick with --data]")],
+        Annotated[str | None, Option(help="smoke, gate, demo, quick or full. [default: demo; quick with --data]")],
         None,
     ),
     "overrides": (Overrides, None),
@@ -68,7 +69,8 @@ def with_options(*without: str, **defaults: Any) -> Callable[[Callable[..., None
             from repro.harness.options import Options
 
             shared = {name: given.pop(name) for name in names}
-            command(Options(**{name: value for name, value in shared.items() if value is not None}), **given)
+            stated = {name: value for name, value in shared.items() if value is not None and value is not False}
+            command(Options(**stated, stated=list(stated)), **given)
 
         parameters = list(inspect.signature(command).parameters.values())[1:]
         for name in names:

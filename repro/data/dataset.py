@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 import numpy as np
 
@@ -93,7 +92,8 @@ def hold_out(split: Split, share: float) -> tuple[Split, Split]:
     """Training and validation parts. File names decide, so neither ids nor the order of records do."""
     # Roboflow names the augmented copies of one photograph NAME.rf.HASH.jpg, and they must stay together.
     names = [
-        PurePath(file).name.partition(".rf.")[0] or id_ for file, id_ in zip(split.files, split.image_ids, strict=True)
+        file.rpartition("/")[2].partition(".rf.")[0] or id_
+        for file, id_ in zip(split.files, split.image_ids, strict=True)
     ]
     shuffled = sorted(set(names), key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
     if len(shuffled) < 2 or not 0 < share < 1:

@@ -75,20 +75,30 @@ def relocate(files: Array, folder: Path, every_name: Sequence[str]) -> Array:
 def fingerprint(*splits: Split) -> str:
     """A hash of the annotations, with the length and last bytes of each image but not where it lies."""
 
-    def annotations(split: Split) -> bytes:
-        return b"".join(getattr(split, field.name).tobytes() for field in fields(split) if field.name != "files")
-
     def compute() -> dict[str, Array]:
         content = hashlib.sha256()
         for split in splits:
-            content.update(annotations(split))
+            content.update(_annotations(split))
             for file in split.files.tolist():
                 content.update(_ending(file))
         return {"fingerprint": np.array(content.hexdigest()[:10])}
 
     many = sum(map(len, splits)) >= _MANY
-    version = "".join(hashlib.sha256(annotations(one)).hexdigest() + _version(one.files) for one in splits if many)
+    version = "".join(hashlib.sha256(_annotations(one)).hexdigest() + _version(one.files) for one in splits if many)
     return cached(["fingerprint", str(splits[0].files[0])], version, compute, worthwhile=many)["fingerprint"].item()
+
+
+def annotations_fingerprint(*splits: Split) -> str:
+    """A hash of the annotations alone, whatever order an image's objects were listed in."""
+    content = hashlib.sha256()
+    for split in splits:
+        objects = np.column_stack([split.images, split.xywh, split.labels, split.areas, split.crowd])
+        content.update(split.sizes.tobytes() + split.classes.tobytes() + objects[np.lexsort(objects.T)].tobytes())
+    return content.hexdigest()[:10]
+
+
+def _annotations(split: Split) -> bytes:
+    return b"".join(getattr(split, field.name).tobytes() for field in fields(split) if field.name != "files")
 
 
 def _version(files: Array) -> str:

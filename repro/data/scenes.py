@@ -34,16 +34,16 @@ OUTLINES = {
 }
 
 
-def generated_scenes(size: Size | None = None, objects: int | None = None) -> Path:
+def generated_scenes(size: Size | None = None, objects: int | None = None, times: int = 1) -> Path:
     """The folder of scenes in the user's cache, drawn on first use. With `size`, a few of that size only,
-    and with `objects`, that many in each."""
-    root = cache_folder() / f"scenes-{digest([source_digest(Path(__file__)), size, objects])}"
+    and with `objects`, that many in each. `times` multiplies the number of images."""
+    root = cache_folder() / f"scenes-{digest([source_digest(Path(__file__)), size, objects, times])}"
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "lock"):
         for seed, (split, count) in enumerate(IMAGE_COUNTS.items()):
             annotation_file = root / "annotations" / f"instances_{split}.json"
             if not annotation_file.exists():
-                sizes = [size] * (count // 8) if size else IMAGE_SIZES * (count // len(IMAGE_SIZES))
+                sizes = [size] * (count // 8) if size else IMAGE_SIZES * (times * count // len(IMAGE_SIZES))
                 write_text(annotation_file, json.dumps(_draw_split(root / split, sizes, seed, objects)))
     return root
 

@@ -83,10 +83,12 @@ class Split(_Arrays):
 
     def objects(self, image: int) -> tuple[Array, Array]:
         """The boxes [G, 4] (float32 corners) and labels [G] that one image trains on."""
-        span = slice(self.starts[image], self.starts[image + 1])
-        kept = self.trainable[span]
-        xywh = self.xywh[span][kept]
-        return np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]).astype(np.float32), self.labels[span][kept]
+        start, end = self.starts[image : image + 2]
+        kept = start + np.flatnonzero(self.trainable[start:end])
+        return self.corners(kept), self.labels[kept]
+
+    def corners(self, objects: Array) -> Array:
+        return _corners(self.xywh[objects])
 
     def subset(self, chosen: Array) -> Self:
         """The split of the `chosen` images, given in rising order."""
@@ -135,6 +137,15 @@ class Detections(_Arrays):
         order = np.lexsort((-scores, images))
         return cls(images[order], xywh[order], scores[order], labels[order].astype(np.int64))
 
+    def best(self, count: int) -> Self:
+        """Of each image."""
+        kept = np.arange(len(self.images)) - np.searchsorted(self.images, self.images) < count
+        return type(self)(self.images[kept], self.xywh[kept], self.scores[kept], self.labels[kept])
+
+    def of_image(self, image: int) -> Found:
+        own = slice(*np.searchsorted(self.images, [image, image + 1]))
+        return Found(_corners(self.xywh[own]), self.scores[own], self.labels[own])
+
     def as_coco(self, image_ids: Iterable[str], class_ids: Iterable[str]) -> list[dict[str, Any]]:
         """COCO result records that carry the user's own ids, given as JSON text."""
         image_of, class_of = [json.loads(id_) for id_ in image_ids], [json.loads(id_) for id_ in class_ids]
@@ -143,3 +154,7 @@ class Detections(_Arrays):
             {"image_id": image_of[image], "category_id": class_of[label], "bbox": box, "score": score}
             for image, label, box, score in zip(*columns, strict=True)
         ]
+
+
+def _corners(xywh: Array) -> Array:
+    return np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]).astype(np.float32)

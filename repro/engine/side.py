@@ -107,7 +107,10 @@ def copy_into(tensors: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
 
 
 def load_into(tensors: dict[str, Tensor], model_file: Path) -> None:
+    """A detector's file also serves as the RPN inside it."""
     weights = load_model(model_file)[1].weights
+    if not any(name.startswith("roi_head.") for name in tensors):
+        weights = {name: values for name, values in weights.items() if not name.startswith("roi_head.")}
     check_fit(weights, {name: tensor.shape for name, tensor in tensors.items()}, model_file)
     copy_into(tensors, weights)
 

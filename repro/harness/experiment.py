@@ -183,6 +183,7 @@ class Experiment:
                 )
         [outcome] = launch([Launch(run.label, run.job, run.folder)])
         has_predictions = not outcome.error and run.job.action == "train"
+        own_row = self.catalog.custom.rows.get(run.row)
         record = Record(
             status="failed" if outcome.error else "finished",
             error=outcome.error,
@@ -195,9 +196,10 @@ class Experiment:
             context=self.context,
             environment=outcome.environment,
             command=sys.argv[1:],
-            ended=datetime.now(UTC).isoformat(timespec="seconds"),
+            ended=datetime.now(UTC).isoformat(timespec="milliseconds"),
             train_seconds=sum(entry["seconds"] for entry in read_log(run.folder)),
             summary=self._score(run) if has_predictions else None,
+            **own_row.model_dump(include={"table", "title"}) if own_row else {},
         )
         record.save(run.folder)
         if outcome.error:

@@ -36,6 +36,7 @@ class Options:
     checkpoint_seconds: float = 120
     resume: Sequence[str] = ()  # names of runs to carry on with although the code has changed
     tensorboard: bool = False
+    stated: Sequence[str] = ()  # the fields that the command line set
 
     @property
     def source(self) -> DataSource:

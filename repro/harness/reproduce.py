@@ -1,13 +1,16 @@
 """Train the rows of the paper's tables on each side, and set the results beside the paper's."""
 
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from repro.catalog import Catalog
-from repro.errors import InputError, RunError, UnsupportedError, listing, unknown
+from repro.errors import InputError, RunError, UnsupportedError, unknown
 from repro.harness.experiment import Experiment, Run
 from repro.harness.options import Options
 from repro.report.comparison import Cell, Comparison, Line
+from repro.report.page import write_report
 from repro.report.plots import write_plots
 from repro.report.tables import write_tables
 from repro.runs.implementations import IMPLEMENTATIONS, implementation
@@ -15,12 +18,14 @@ from repro.runs.progress import messages
 from repro.runs.record import read_record
 
 TABLE_1 = ("1c", "1a", "1b", "1d", "1e", "1f")  # the pyramid first: it is what people came for
+_SECONDS_BETWEEN_PLOTS = 300
 
 
 class Reproduction(NamedTuple):
     comparisons: list[Comparison]
     runs: list[dict[str, Any]]  # table, row, impl, seed and scores of each run asked for
     failures: list[str]
+    page: Path  # the report, which has the tables and plots beside it
 
 
 def choose_rows(catalog: Catalog, names: Sequence[str], *, proposals: bool) -> list[str]:
@@ -53,7 +58,7 @@ def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds
     experiment.announce([run for _, run in wanted])
 
     tables = list(dict.fromkeys(experiment.catalog.row(row).table or row for row in rows))
-    failures = []
+    failures, plotted = [], time.monotonic()
     for row, run in wanted:
         is_new = not run.finished()
         try:
@@ -62,12 +67,16 @@ def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds
             messages.print(f"Failed: {error}")
             failures.append(str(error))
         if is_new and run is not wanted[-1][1]:
-            _write(experiment, _compare(experiment, experiment.catalog.row(row).table or row, rows, seeds))
+            so_far = _compare(experiment, experiment.catalog.row(row).table or row, rows, seeds)
+            write_tables(so_far, experiment.out)
+            if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
+                write_plots(so_far, experiment.out)
+                plotted = time.monotonic()
 
     comparisons = {table: _compare(experiment, table, rows, seeds) for table in tables}
     for comparison in comparisons.values():
-        _write(experiment, comparison)
-    messages.print(f"Tables and plots are in {experiment.out}")
+        write_tables(comparison, experiment.out)
+        write_plots(comparison, experiment.out)
     results = []
     for row, run in wanted:
         if (record := run.finished()) and record.summary:
@@ -80,7 +89,7 @@ def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds
             }
             scores = {metric: record.summary.scores[metric] for metric in comparison.metrics}
             results.append(identity | scores | {"data": record.context.data, "run": str(run.folder)})
-    return Reproduction(list(comparisons.values()), results, failures)
+    return Reproduction(list(comparisons.values()), results, failures, write_report(experiment.out, export=False))
 
 
 def _compare(experiment: Experiment, table: int | str, asked: Sequence[str], seeds: int) -> Comparison:
@@ -111,12 +120,5 @@ def _cell(experiment: Experiment, row: str, impl: str, asked: bool, seeds: int) 
             raise
         return Cell()  # the user's settings need not suit the rows that they left out
     cell.runs = {run.job.seed: (experiment.complete(run), run.folder) for run in runs if run.finished()}
-    if failed := [run.job.seed for run in runs if run.job.seed not in cell.runs and read_record(run.folder)]:
-        cell.absence = "failed"
-        cell.caveat = "; ".join(filter(None, [cell.caveat, f"seed {listing(failed)} failed"]))
+    cell.note_failures([run.job.seed for run in runs if run.job.seed not in cell.runs and read_record(run.folder)])
     return cell
-
-
-def _write(experiment: Experiment, comparison: Comparison) -> None:
-    write_tables(comparison, experiment.out)
-    write_plots(comparison, experiment.out)

@@ -155,11 +155,11 @@ class _Race:
 
     def _time(self, speed: Speed, repeat: int) -> None:
         (side, variant), batch, first = CONTENDERS[speed.impl], self.per_device * speed.devices, repeat == 0
-        timed = self._window(_with_training(self.recipe, batch=batch))
+        timed = self._window(self.recipe.with_training(batch=batch))
         job = self.experiment.job(
             side,
             "predict" if self.workload.inference else "train",
-            _with_training(self.recipe, batch=batch, steps=timed[-1] + 1 + first),
+            self.recipe.with_training(batch=batch, steps=timed[-1] + 1 + first),
             seed=0,
             variant=variant,
             nproc=speed.devices,
@@ -204,10 +204,6 @@ class _Race:
             return (prediction_view(dataset.val, step % len(dataset.val), recipe.input).canvas for step in count())
         plan = Plan(dataset.train, recipe, seed=0)
         return (plan.groups(step)[0][0].canvas for step in count())
-
-
-def _with_training(recipe: Recipe, **changes: int) -> Recipe:
-    return recipe.model_copy(update={"train": recipe.train.model_copy(update=changes)})
 
 
 def _timing_options(options: Options, workload: Workload, per_device: int, scratch: Path) -> Options:

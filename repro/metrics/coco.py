@@ -59,7 +59,9 @@ def _mean(values: Array) -> float | None:
     return 100 * float(defined.mean()) if defined.size else None
 
 
-def evaluated(truth: Split, detections: Detections, caps: list[int], scorer: Scorer, *, by_class: bool) -> Any:
+def evaluated(
+    truth: Split, detections: Detections, caps: list[int], scorer: Scorer, *, by_class: bool, by_size: bool = True
+) -> Any:
     """The library's evaluator, with every image matched."""
     # Everything is renumbered from 1: the evaluators read id 0 as "no match", and pass ids through floats.
     images = [{"id": image + 1, "height": h, "width": w} for image, (h, w) in enumerate(truth.sizes.tolist())]
@@ -71,6 +73,8 @@ def evaluated(truth: Split, detections: Detections, caps: list[int], scorer: Sco
     with redirect_stdout(io.StringIO()):
         evaluation = (_hotcoco if scorer == "hotcoco" else _pycocotools)(images, categories, objects, rows)
         evaluation.params.maxDets = caps
+        if not by_size:
+            evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
         evaluation.evaluate()
     return evaluation
 

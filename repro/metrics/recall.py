@@ -45,15 +45,20 @@ class BestPairRecall:
         wanted = ~self.truth.crowd & (self.truth.areas >= low) & (self.truth.areas <= high)
         if not wanted.any():
             return []
-        taking_part = wanted[self.pairs.object] & (self.pairs.rank < count)
-        found: dict[int, float] = {}
-        spent: set[int] = set()
-        for iou, object_, proposal in zip(*(column[taking_part].tolist() for column in self.pairs[:3]), strict=True):
-            if object_ not in found and proposal not in spent:
-                found[object_] = iou
-                spent.add(proposal)
-        hits = (np.array(list(found.values()))[:, None] >= IOU_THRESHOLDS).sum(axis=0)
+        hits = (self.matched(count, wanted)[1][:, None] >= IOU_THRESHOLDS).sum(axis=0)
         return (100 * hits / wanted.sum()).tolist()
+
+    def matched(self, count: int, wanted: Array) -> tuple[Array, Array]:
+        """Those of the `wanted` objects that get one of their image's best `count` proposals, and at what IoU."""
+        iou, object_, proposal, rank = self.pairs
+        left, taken = np.flatnonzero(wanted[object_] & (rank < count)), [np.zeros(0, dtype=np.int64)]
+        # A pair that is the best left for both its object and its proposal would be taken in its turn.
+        while len(left):
+            firsts = [np.unique(side[left], return_index=True)[1] for side in (object_, proposal)]
+            taken.append(left[np.intersect1d(*firsts, assume_unique=True)])
+            spent = [np.isin(side[left], side[taken[-1]], kind="table") for side in (object_, proposal)]
+            left = left[~(spent[0] | spent[1])]
+        return object_[np.concatenate(taken)], iou[np.concatenate(taken)]
 
 
 def _overlapping_pairs(truth: Split, proposals: Detections) -> _Pairs:
@@ -68,5 +73,7 @@ def _overlapping_pairs(truth: Split, proposals: Detections) -> _Pairs:
         object_, rank = np.nonzero(iou >= IOU_THRESHOLDS[0])
         found.append((iou[object_, rank], first_object + object_, first_proposal + rank, rank))
     columns = [np.concatenate(column) for column in zip(*found, strict=True)]
-    order = np.argsort(-columns[0], kind="stable")
+    # Of equal overlaps, the object's place in the image decides, not its place in the file.
+    place = np.lexsort(truth.xywh.T).argsort()
+    order = np.lexsort((place[columns[1]], -columns[0]))
     return _Pairs(*(column[order] for column in columns))

@@ -91,10 +91,13 @@ class Nearest:
         self.overlap = np.minimum(np.minimum(object_side, anchor_side), self.touching - distance).clip(min=0)
         self.areas = object_side[0] * object_side[1] + anchor_side[0] * anchor_side[1]  # [G, levels, A]
 
-    def best_iou(self, slack: float = 0) -> Array:
-        """[G] With every overlap taken to be `slack` pixels narrower."""
+    def iou(self, slack: float = 0) -> Array:
+        """[G, levels, A] With every overlap taken to be `slack` pixels narrower."""
         shared = np.multiply(*(self.overlap - slack).clip(min=0))
-        return (shared / (self.areas - shared)).max(axis=(1, 2))
+        return shared / (self.areas - shared)
+
+    def best_iou(self, slack: float = 0) -> Array:
+        return self.iou(slack).max(axis=(1, 2))
 
 
 def _windows(grid: AnchorGrid, boxes: Array, threshold: float) -> tuple[Array, Array]:

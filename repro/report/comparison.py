@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from repro.errors import listing
 from repro.files import RESOURCES
 from repro.runs.record import Context, Record
 
@@ -23,6 +24,14 @@ class Cell:
     runs: dict[int, tuple[Record, Path]] = field(default_factory=dict)  # by seed
     caveat: str = ""
     absence: str = "not run"  # what to say if there are no runs: also "failed" or "ours only"
+
+    def remark(self, text: str) -> None:
+        self.caveat = f"{self.caveat}; {text}" if self.caveat else text
+
+    def note_failures(self, seeds: list[int]) -> None:
+        if seeds:
+            self.absence = "failed"
+            self.remark(f"seed {listing(seeds)} failed")
 
     def values(self, metric: str) -> dict[int, float]:
         scores = {seed: record.summary.scores[metric] for seed, (record, _) in self.runs.items() if record.summary}

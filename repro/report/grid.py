@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from rich import box
@@ -71,6 +72,14 @@ def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
 
 def points(score: float | None) -> str:
     return "n/a" if score is None else f"{score:.1f}"
+
+
+def spread(values: Collection[float], signed: bool = False) -> str:
+    """The mean, and the standard deviation if there are several."""
+    if not values:
+        return "n/a"
+    deviation = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+    return f"{statistics.fmean(values):{'+' * signed}.1f}{deviation}"
 
 
 def _markdown(text: str) -> str:

@@ -23,9 +23,16 @@ _SIDES = [one.title for one in IMPLEMENTATIONS.values()]
 _LOSS_POINTS = 60  # per curve, each the mean of its steps
 
 
-def write_plots(comparison: Comparison, folder: Path) -> None:
+def write_plots(comparison: Comparison, folder: Path) -> list[Path]:
+    figures = {folder / f"{comparison.name}-{name}.png": figure for name, figure in draw_plots(comparison).items()}
+    for file, figure in figures.items():
+        save(figure, file)
+    return list(figures)
+
+
+def draw_plots(comparison: Comparison) -> dict[str, Figure]:
     if not any(_runs(comparison)):
-        return
+        return {}
     recall_steps = np.linspace(0, 100, 101).tolist()
     with styled():
         figures = {"scores": _scores(comparison), "losses": _losses(comparison)}
@@ -39,9 +46,9 @@ def write_plots(comparison: Comparison, folder: Path) -> None:
         else:
             panels = {"precision_at_50": "precision at IoU 0.5", "precision_at_75": "precision at IoU 0.75"}
             figures["precision-recall"] = _curves(comparison, "recall", recall_steps, panels)
-        for name, figure in figures.items():
+        for figure in figures.values():
             figure.suptitle(f"{title(comparison)}, measured")
-            save(figure, folder / f"{comparison.name}-{name}.png")
+    return figures
 
 
 def _runs(comparison: Comparison) -> Iterator[tuple[dict[str, Any], Record, Path]]:

@@ -1,5 +1,6 @@
 """The look that all plots share."""
 
+import io
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
@@ -37,15 +38,24 @@ def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure,
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
 
 
+def png_bytes(figure: Figure) -> bytes:
+    return _rendered(figure, format="png", dpi=110)
+
+
 def save(figure: Figure, png: Path) -> None:
     """Writes the PNG, and a PDF beside it."""
+    with atomic(png) as partial:
+        partial.write_bytes(png_bytes(figure))
+    figure.set_layout_engine("none")  # laid out once
+    with atomic(png.with_suffix(".pdf")) as partial:
+        partial.write_bytes(_rendered(figure, format="pdf", metadata={"CreationDate": None}))
+
+
+def _rendered(figure: Figure, **how: Any) -> bytes:
     with styled(), catch_warnings():
         filterwarnings("ignore", "Glyph .* missing")  # the tables hold the name in full
-        with atomic(png) as partial:
-            figure.savefig(partial, dpi=110)
-        figure.set_layout_engine("none")  # laid out once
-        with atomic(png.with_suffix(".pdf")) as partial:
-            figure.savefig(partial, metadata={"CreationDate": None})
+        figure.savefig(content := io.BytesIO(), **how)
+    return content.getvalue()
 
 
 def plain_log_axis(axes: Axes, which: Literal["x", "y"], base: int = 2) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from repro.files import write_text
-from repro.report.comparison import SHORTFALL_ALLOWED, Cell, Comparison, Line
-from repro.report.grid import Grid, csv_text, points
+from repro.report.comparison import SHORTFALL_ALLOWED, Comparison, Line
+from repro.report.grid import Grid, csv_text, spread
 from repro.runs.implementations import implementation
 
 _PUBLISHED = "published, on COCO"
@@ -94,7 +94,7 @@ def _sources(comparison: Comparison, line: Line) -> Iterator[list[str]]:
             ]
             continue
         seconds = statistics.fmean(record.train_seconds for record, _ in cell.runs.values())
-        numbers = [_spread(cell, metric) for metric in comparison.metrics]
+        numbers = [spread(cell.values(metric).values()) for metric in comparison.metrics]
         yield [
             name,
             *numbers,
@@ -102,11 +102,6 @@ def _sources(comparison: Comparison, line: Line) -> Iterator[list[str]]:
             f"{seconds:.0f} s",
             "; ".join(_remarks(comparison, line, impl)),
         ]
-
-
-def _spread(cell: Cell, metric: str) -> str:
-    values = cell.values(metric).values()
-    return points(cell.mean(metric)) + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
 
 
 def _remarks(comparison: Comparison, line: Line, impl: str) -> Iterator[str]:

@@ -47,6 +47,12 @@ class Record(BaseModel, frozen=True):
     ended: str  # UTC, ISO 8601
     train_seconds: float
     summary: Summary | None = None
+    table: int | str | None = None  # these two are given for a row of the user's own
+    title: str = ""
+
+    @property
+    def code(self) -> str:
+        return self.name.rpartition("-")[2]
 
     def save(self, folder: Path) -> None:
         write_text(folder / RECORD, self.model_dump_json(indent=1) + "\n")

@@ -1,0 +1,106 @@
+"""What catches each planted fault, and do harmless changes pass? `python benchmarks/gate_study.py [NAME...]`.
+
+Each change is made in a copy of the code, which is then checked against the committed reference.
+"""
+
+# ruff: noqa: E501  (the tables quote lines of code whole)
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Change(NamedTuple):
+    file: str = ""
+    old: str = ""
+    new: str = ""
+    environment: dict[str, str] = {}
+
+
+FAULTS = {
+    "boxes not flipped with the image": Change(
+        "engine/loader.py", "view.size, view.flip)\n\n\ndef", "view.size, False)\n\n\ndef"
+    ),
+    "anchors shifted by half a pixel": Change(
+        "model/anchors.py", "settings.offset * stride)", "settings.offset * stride + 0.5)"
+    ),
+    "colour channels swapped": Change("model/detector.py", 'style == "msra" else', 'style != "msra" else'),
+    "RoI level rounded up": Change("model/roi_pooling.py", "torch.floor(4 +", "torch.ceil(4 +"),
+    "top-down path lost": Change("model/fpn.py", "return self.top_down and level < self.top", "return False"),
+    "NMS on proposals at 0.5": Change("model/rpn.py", "self.settings.nms_iou", "0.5"),
+    "NMS on detections at 0.7": Change("model/roi_head.py", "self.settings.nms_iou", "0.7"),
+    "RoI loss divided by every image's RoIs twice": Change(
+        "model/roi_head.py", "keepdim=True).clamp(min=1))", "keepdim=True).clamp(min=1).square())"
+    ),
+    "RPN loss divided per image, not per pair": Change("engine/loader.py", "weights = 1 / np", "weights = group / np"),
+    "offset scales forgotten in decoding": Change("model/roi_head.py", "labels] * self.offset_scales", "labels]"),
+    "width and height exchanged in RPN targets": Change(
+        "model/rpn.py", "samples.objects).to(", "samples.objects)[:, [0, 1, 3, 2]].to("
+    ),
+    "rate never decays": Change("recipe.py", "self.rate * 0.1 **", "self.rate * 1.0 **"),
+    "AP read at 10 detections": Change("metrics/coco.py", "[1, 10, DETECTIONS_CAP]", "[1, 5, 10]"),
+}
+HARMLESS = {
+    "two threads": Change(environment={"OMP_NUM_THREADS": "2"}),
+    "AVX2 kernels": Change(environment={"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}),
+    "no vector instructions in ATen or OpenCV": Change(
+        environment={"ATEN_CPU_CAPABILITY": "default", "OPENCV_CPU_DISABLE": "AVX512-SKX,AVX2,FMA3,FP16,AVX", "OPENCV_IPP": "disabled"}
+    ),
+    "channels-first backbone": Change("model/detector.py", ".permute(0, 3, 1, 2)", ".permute(0, 3, 1, 2).contiguous()"),
+    "losses summed in reverse": Change("model/rpn.py", "(class_loss * samples.weights).sum()", "(class_loss.flip(0) @ samples.weights.flip(0))"),
+    "gradients accumulated pair by pair": Change("engine/side.py", "_FULL_SIZE_IMAGE // 2", "1"),
+    "SGD not fused": Change("engine/train.py", "fused=True", "fused=False"),
+    "batch norm not folded": Change(
+        "model/backbone.py",
+        "conv2d(x, conv.weight * scale[:, None, None, None], shift, conv.stride[0])",
+        "conv(x) * scale[:, None, None] + shift[:, None, None]",
+    ),
+    "torchvision's RoI pooling": Change("model/roi_pooling.py", "if eager_on_cpu(boxes):", "if False:"),
+    "box centres written another way": Change(
+        "model/boxes.py", "(boxes[..., :2] + boxes[..., 2:]) / 2,", "boxes[..., :2] + 0.5 * (boxes[..., 2:] - boxes[..., :2]),"
+    ),
+}  # fmt: skip
+
+
+def edited(change: Change) -> str:
+    source = (ROOT / "repro" / change.file).read_text()
+    if source.count(change.old) != 1:
+        raise ValueError(f"{change.old!r} is not in {change.file} exactly once.")
+    return source.replace(change.old, change.new)
+
+
+def study(change: Change, with_parity: bool) -> dict[str, object]:
+    with tempfile.TemporaryDirectory() as copy:
+        for folder in ("repro", "baselines", "configs"):
+            shutil.copytree(ROOT / folder, Path(copy, folder))
+        if change.file:
+            Path(copy, "repro", change.file).write_text(edited(change))
+        environment = os.environ | {"PYTHONPATH": copy, "OMP_NUM_THREADS": "1"} | change.environment
+
+        def run(*arguments: str) -> subprocess.CompletedProcess[str]:
+            command = [sys.executable, "-m", "repro", *arguments, "--json"]
+            return subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
+
+        began, gate = time.monotonic(), run("gate", "check", str(ROOT / "results/gate/faster.json"))
+        outcome, seconds = json.loads(gate.stdout), round(time.monotonic() - began)
+        deciding = next((one for one in outcome["checks"] if one["verdict"] == "fail"), outcome["checks"][-1])
+        moved = None if deciding["after"] is None else round(deciding["after"] - deciding["before"], 2)
+        result = {"status": gate.returncode, "level": deciding["level"], "score": deciding["metric"], "change": moved}
+        if with_parity:
+            [parity] = json.loads(run("parity", "--profile=smoke", "--rows=joint").stdout)
+            result["parity"] = parity["first_difference"]
+        return result | {"seconds": seconds}
+
+
+if __name__ == "__main__":
+    for name, change in (FAULTS | HARMLESS).items():
+        if any(wanted in name for wanted in sys.argv[1:] or [""]):
+            print(json.dumps({"name": name} | study(change, with_parity=name in FAULTS)), flush=True)

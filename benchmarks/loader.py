@@ -1,0 +1,29 @@
+"""Our training loader on one core, with matching, at 800 px: `python benchmarks/loader.py DATA_FOLDER`."""
+
+import sys
+import tempfile
+import time
+from itertools import chain
+from pathlib import Path
+
+import cv2
+import torch
+
+from repro.catalog import Catalog
+from repro.data.dataset import open_dataset
+from repro.data.layouts import DataSource
+from repro.data.plan import Plan
+from repro.engine.loader import Batches
+from repro.engine.side import Setup, Source
+
+STEPS = 60
+cv2.setNumThreads(1)
+torch.set_num_threads(1)
+recipe = Catalog.load("paper", "full").recipe("joint")
+train = open_dataset(DataSource(Path(sys.argv[1])), recipe.input).train
+with tempfile.TemporaryDirectory() as scratch:
+    batches = Batches(Setup(recipe, len(train.classes)), Source(train.stored_in(Path(scratch), "train")), training=True)
+plan, began = Plan(train, recipe, seed=0), time.perf_counter()
+for step in range(STEPS):
+    batches[list(chain(*plan.groups(step)))]
+print(f"{STEPS * recipe.train.batch / (time.perf_counter() - began):.0f} images/s")

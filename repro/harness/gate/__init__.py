@@ -1,0 +1,1 @@
+"""Did my change cost AP or AR?"""

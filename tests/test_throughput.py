@@ -1,0 +1,118 @@
+"""What the throughput harness runs and reports. How fast anything is belongs to the benchmarks."""
+
+import json
+
+import pytest
+import torch
+
+from baselines.mmdetection.build_operators import library_file
+from repro.engine.checkpoint import load_model
+from repro.engine.journal import Clock
+from repro.harness import throughput
+from repro.harness.options import Options
+from repro.runs.job import Outcome
+
+BUILT = library_file()  # before the tests get a cache of their own
+SMOKE = "throughput --profile smoke --shape 64x96 --steps 1 --json --out out"
+
+
+def test_implementations_take_turns(command, launched, tmp_path):
+    speeds = command(SMOKE, "--repeats 2").json
+    assert [(one["impl"], one["precision"]) for one in speeds] == [
+        (impl, "fp32") for impl in ("repro", "mmdet-stock", "mmdet-tuned")
+    ]
+    assert [(job.impl, job.variant) for job in launched] == [
+        ("repro", "tuned"),
+        ("mmdet", "stock"),
+        ("mmdet", "tuned"),
+    ] * 2
+    assert all(0 < one["images_per_s"] < one["model_only_images_per_s"] for one in speeds)
+    assert speeds[1]["flops_per_image"] == speeds[2]["flops_per_image"] > 1e6
+    assert "projected to 8" in next(tmp_path.glob("out/*.md")).read_text()
+
+
+@pytest.mark.parametrize(
+    "flags", ["--task fast", "--task faster --objects 50", "--task rpn --inference", "--task fast --inference"]
+)
+def test_every_task_and_mode(flags, command):
+    speeds = command(SMOKE, "--repeats 1 --impl repro,mmdet-tuned", flags).json
+    assert all(one["images_per_s"] > 0 and one["peak_memory_bytes"] > 1e8 for one in speeds)
+
+
+@pytest.mark.parametrize("mode", ["", "--inference"])
+def test_torchvision_joins_where_it_applies(mode, command):
+    usual = "--set backbone.width=64 --set pyramid.channels=256 --set roi.fc_width=1024"
+    assert (
+        command(SMOKE, "--repeats 1 --task faster --impl torchvision --recipe 1x", usual, mode).json[0]["images_per_s"]
+        > 0
+    )
+    assert "--recipe 1x" in command(SMOKE, "--task faster --impl torchvision", usual).err
+
+
+def test_the_clock_tells_loading_from_the_rest(monkeypatch):
+    now = [0]
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+
+    def slow_loader():
+        for _ in range(3):
+            now[0] += 2
+            yield
+
+    clock = Clock()
+    for _ in clock.loading(slow_loader()):
+        now[0] += 5
+    assert clock.read() == {"seconds": 21, "loading": 6}
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds", "status", "words"),
+    [
+        ("--nproc 8", 0.71, 0, ["7.9 h", "no longer"]),
+        ("--nproc 8", 0.73, 1, ["8.1 h", "LONGER"]),
+        ("--nproc 8 --task fast", 0.46, 1, ["10.2 h", "LONGER"]),
+        ("--nproc 2", 0.73, 0, ["32.4 h", "projected to 8", "8.1 h", "no verdict"]),
+    ],
+)
+def test_hours_and_verdict_from_made_up_gpus(flags, seconds, status, words, command, monkeypatch, tmp_path):
+    jobs = []
+
+    def launch(launches):
+        [(_, job, folder)] = launches
+        jobs.append(job)
+        folder.mkdir()
+        line = json.dumps({"seconds": seconds, "loading": 0}) + "\n"
+        (folder / "log.jsonl").write_text(line * job.recipe.train.steps)
+        measured = {"peak_memory_bytes": 1, "flops_per_step": 1, "peak_flops_per_s": 1}
+        return [Outcome(environment={"hardware": "made up"}, measured=measured)]
+
+    monkeypatch.setattr(throughput, "launch", launch)
+    monkeypatch.setattr(Options, "chosen_device", lambda _: "cuda")
+    result = command("throughput --impl repro --repeats 1 --set backbone.weights=random --out out", flags)
+    assert (result.status, [word for word in words if word not in result.out]) == (status, [])
+    assert [(job.nproc, job.recipe.train.batch) for job in jobs][1:] == [(1, 2), (2, 4), (4, 8)][: len(jobs) - 1]
+    assert all(job.compiled for job in jobs)
+    assert len(list(tmp_path.glob("out/*-scaling.p*"))) == 2
+
+
+@pytest.mark.mmcv_ops
+def test_mmcvs_own_operators_give_the_default_baselines_results(monkeypatch, tmp_path):
+    from helpers import share_alike
+
+    from repro.data.split import Detections
+    from repro.harness.experiment import Experiment
+    from repro.runs.launcher import Launch, launch
+
+    monkeypatch.setenv("FPN_REPRO_CACHE", str(BUILT.parent.parent))
+    experiment = Experiment(Options(None, "1x", "smoke", ["roi.score_floor=0"], out=tmp_path), ["joint"])
+    for variant, operators in {"tuned": "torchvision", "compiled-ops": "compiled mmcv"}.items():
+        job = experiment.job("mmdet", "train", experiment.catalog.recipe("joint"), 0, variant=variant)
+        [outcome] = launch([Launch(variant, job, tmp_path / variant)])
+        assert (outcome.error, outcome.environment["operators"]) == (None, operators)
+        found, val = Detections.load(tmp_path / variant / "predictions.npz"), experiment.dataset.val
+        (tmp_path / f"{variant}.json").write_text(json.dumps(found.as_coco(val.image_ids, val.class_ids)))
+
+    weights = [
+        load_model(tmp_path / variant / "weights.safetensors")[1].weights for variant in ("tuned", "compiled-ops")
+    ]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
+    assert share_alike(tmp_path / "tuned.json", tmp_path / "compiled-ops.json") > 0.99
