@@ -97,7 +97,10 @@ def study(change: Change, with_parity: bool) -> dict[str, object]:
         if with_parity:
             [parity] = json.loads(run("parity", "--profile=smoke", "--rows=joint").stdout)
             result["parity"] = parity["first_difference"]
-        return result | {"seconds": seconds}
+        intervals = [
+            [round(one["change"][end], 2) for end in ("low", "high")] for one in outcome["checks"] if one["change"]
+        ]
+        return result | {"intervals": intervals, "seconds": seconds}
 
 
 if __name__ == "__main__":

@@ -18,9 +18,10 @@ gate:  # a model of under 1 MB that learns the generated scenes, with a schedule
     input: {short_side: 128, long_side: 192, object_scale: 0.25, train_images: 1024, val_images: 256}
     backbone: {depth: 18, width: 8, weights: random}
     pyramid: {channels: 32}
-    rpn: {train_candidates: 200, train_proposals: 100, test_candidates: 200, test_proposals: 100, samples: 64}
-    roi: {samples: 64, fc_width: 64}
-    train: {steps: 200, batch: 4, rate: 0.02, warmup_steps: 30, decay_at: [0.6, 0.85]}
+    rpn: {train_candidates: 200, train_proposals: 48, test_candidates: 200, test_proposals: 100, samples: 64}
+    # Every candidate is sampled, so rounding that reorders the proposals does not change what is trained on.
+    roi: {samples: 64, positive_fraction: 1, fc_width: 64}
+    train: {steps: 200, batch: 6, rate: 0.01, warmup_steps: 30, decay_at: [0.5, 0.8]}
 
 demo:
   seconds_per_step: {rpn: 0.15, fast: 0.25, joint: 0.3}

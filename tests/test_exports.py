@@ -109,6 +109,7 @@ def test_a_base_name_that_is_not_unique_is_not_guessed(root):
 
 def test_one_split_is_never_evaluated_on_unasked(command, root):
     (root / ANNOTATIONS.format("val")).unlink()
+    write_split(root, [(60, 80, [(5, 5, 30, 20)])] * 5)
     result = command("train --profile smoke --data data")
     assert (result.status, "only one split" in result.err, "--val-share 0.2" in result.err) == (2, True, True)
     trained = command("train --profile smoke --row 1c --json --data data --val-share 0.6").json

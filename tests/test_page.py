@@ -71,7 +71,11 @@ def test_runs_from_elsewhere_merge_and_other_set_ups_do_not(command, no_plots, m
     command(SMOKE, "--impl repro --set train.rate=0.001 --out there")
     shutil.copytree(tmp_path / "there/runs", tmp_path / "here/runs", dirs_exist_ok=True)
     shown = Page(command("report here").out.strip())
-    assert (shown.text.count("Table 1: RPN"), shown.rows.count("measured"), shown.text.count(" ± ")) == (2, 3, 2 + 4)
+    assert (
+        shown.text.count("Table 1: RPN"),
+        shown.rows.count("measured"),
+        len(re.findall(r"\d ± \d", shown.text)),
+    ) == (2, 3, 5)
     assert re.search("the one row that both ran|In 0 of 1 rows", shown.text)
 
     monkeypatch.setattr(Implementation, "code_digest", lambda _: "edited")

@@ -33,7 +33,7 @@ from repro.data.split import Found
 from repro.engine import ranks
 from repro.engine.checkpoint import State
 from repro.engine.journal import Journal
-from repro.engine.side import Setup, Source, Trace, copy_into, current_state, restore_momentum
+from repro.engine.side import Setup, Source, Trace, current_state, restore_momentum
 from repro.files import write_text
 
 
@@ -56,7 +56,6 @@ class MMDetection:
         return {our_name(name): tensor for name, tensor in state.items() if "num_batches_tracked" not in name}
 
     def train(self, source: Source, start: State, journal: Journal) -> None:
-        copy_into(self.tensors(), start.weights)
         config = {"model": self.model_config, **training_config(self.setup, source, start.step)}
         if ranks.rank() == 0:
             write_text(self.setup.folder / "mmdetection" / "config.json", json.dumps(config, indent=1) + "\n")

@@ -19,7 +19,7 @@ from repro.data.split import Found, Split
 from repro.engine import ranks
 from repro.engine.checkpoint import State
 from repro.engine.journal import Journal
-from repro.engine.side import Setup, Source, Trace, copy_into, current_state
+from repro.engine.side import Setup, Source, Trace, current_state
 from repro.errors import UnsupportedError
 
 # Enough of our names for each tensor to get its ImageNet or initial values.
@@ -56,7 +56,6 @@ class Torchvision:
 
     def train(self, source: Source, start: State, journal: Journal) -> None:
         setup, settings, tensors = self.setup, self.setup.recipe.train, self.tensors()
-        copy_into(tensors, start.weights)
         trained = [tensor for tensor in tensors.values() if tensor.requires_grad]
         optimiser = torch.optim.SGD(trained, settings.rate, settings.momentum, 0, settings.weight_decay, fused=True)
         plan = Plan(source.split, setup.recipe, setup.seed)
@@ -67,7 +66,7 @@ class Torchvision:
             for _ in range(settings.groups):
                 with setup.autocast():
                     losses = self.model.train()(*next(groups))
-                (sum(losses.values()) / settings.groups).backward()
+                (torch.stack(list(losses.values())).sum() / settings.groups).backward()
                 for name, loss in losses.items():
                     totals[name] += loss.detach() / settings.groups
             optimiser.param_groups[0]["lr"] = settings.rate_at(step)

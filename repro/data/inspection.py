@@ -127,7 +127,7 @@ def _inspect(file: str, decode: bool) -> tuple[str, tuple[int, int], int, str, b
             # Without the tag in its header, `getexif` would decode a PNG to look further. OpenCV ignores XMP.
             if "exif" in image.info or image.format == "TIFF":
                 image.info.pop("xmp", None)
-                tag = image.getexif().get(ExifTags.Base.Orientation)
+                tag = image.getexif().get(ExifTags.Base.Orientation, 1)
                 orientation = int(tag) if tag in range(1, 9) else 1
             if image.format == "TIFF":  # every decoder turns these, and Pillow gives the size once turned
                 orientation = 1

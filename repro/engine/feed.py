@@ -38,7 +38,7 @@ def _copied_ahead(loader: Iterable[list[Batch]], device: str) -> Iterator[list[B
         with torch.cuda.stream(copying):
             return on_device(passes, device), copying.record_event()
 
-    for (passes, arrived), _ in pairwise(chain(map(start_copy, loader), [([], None)])):
+    for (passes, arrived), _ in pairwise(map(start_copy, chain(loader, [[]]))):
         computing.wait_event(arrived)
         # Or the allocator would hand their memory to the next copy while the step still reads it.
         _each_tensor(passes, lambda tensor: tensor.record_stream(computing))

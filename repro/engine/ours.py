@@ -9,7 +9,7 @@ from repro.engine.checkpoint import State
 from repro.engine.journal import Journal
 from repro.engine.predict import build_model, predict
 from repro.engine.probe import Probe
-from repro.engine.side import Setup, Source, Trace, copy_into
+from repro.engine.side import Setup, Source, Trace
 from repro.engine.train import train
 
 
@@ -21,7 +21,6 @@ class Ours:
         return self.model.state_dict(keep_vars=True)
 
     def train(self, source: Source, start: State, journal: Journal) -> None:
-        copy_into(self.tensors(), start.weights)
         train(self.model, self.setup, source, start, journal)
 
     def predict(self, source: Source, images: Sequence[int], for_training: bool = False) -> Iterator[Found]:

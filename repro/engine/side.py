@@ -79,7 +79,7 @@ class Side(Protocol):
         """The live parameters and BN statistics."""
 
     def train(self, source: Source, start: State, journal: Journal) -> None:
-        """Run the steps from `start.step` on, from its weights and momentum, reporting each to `journal`."""
+        """Run the steps from `start.step` on, with its momentum and the live weights, reporting each to `journal`."""
 
     def predict(self, source: Source, images: Sequence[int], for_training: bool = False) -> Iterator[Found]:
         """Answers for `images`, in order. `for_training` asks an RPN for its training proposals."""

@@ -38,7 +38,7 @@ def train(model: Detector, setup: Setup, source: Source, start: State, journal: 
             with network.no_sync() if ranks.count() > 1 and batch is not passes[-1] else nullcontext():
                 with setup.autocast():
                     losses = {name: loss * share for name, loss in network(batch).items()}
-                (sum(losses.values()) * ranks.count()).backward()  # DDP takes the mean over ranks
+                (torch.stack([*losses.values()]).sum() * ranks.count()).backward()  # DDP takes the ranks' mean
             for name, loss in losses.items():
                 totals[name] += loss.detach()
 

@@ -29,7 +29,7 @@ def weighted_recall(truth: Split, proposals: Detections) -> Weighted:
     objects, iou = BestPairRecall(truth, proposals).matched(1000, ~truth.crowd)
     hits = np.bincount(truth.images[objects], (iou[:, None] >= IOU_THRESHOLDS).mean(axis=1), len(truth))
     counts = np.bincount(truth.images[~truth.crowd], minlength=len(truth))
-    return lambda weights: float(100 * (weights @ hits) / max(1, weights @ counts))
+    return lambda weights: 100 * float(weights @ hits) / max(1, int(weights @ counts))
 
 
 def weighted_precision(truth: Split, detections: Detections) -> Weighted:

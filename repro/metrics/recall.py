@@ -54,8 +54,8 @@ class BestPairRecall:
         left, taken = np.flatnonzero(wanted[object_] & (rank < count)), [np.zeros(0, dtype=np.int64)]
         # A pair that is the best left for both its object and its proposal would be taken in its turn.
         while len(left):
-            firsts = [np.unique(side[left], return_index=True)[1] for side in (object_, proposal)]
-            taken.append(left[np.intersect1d(*firsts, assume_unique=True)])
+            of_object, of_proposal = [np.unique(side[left], return_index=True)[1] for side in (object_, proposal)]
+            taken.append(left[np.intersect1d(of_object, of_proposal, assume_unique=True)])
             spent = [np.isin(side[left], side[taken[-1]], kind="table") for side in (object_, proposal)]
             left = left[~(spent[0] | spent[1])]
         return object_[np.concatenate(taken)], iou[np.concatenate(taken)]

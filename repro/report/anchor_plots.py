@@ -64,7 +64,9 @@ def _shapes(results: Sequence[SetResult]) -> Figure:
         counts = np.histogram2d(sides[:, 1], sides[:, 0], [edges, edges])[0]
         axes.pcolormesh(edges, edges, np.sqrt(counts), cmap="Greys", vmax=1.5 * np.sqrt(counts.max()), rasterized=True)
         for level, boxes in zip(one.recipe.rpn.levels, AnchorGrid(one.recipe, (1, 1)).first_cell, strict=True):
-            axes.scatter(*(boxes[:, 2:] - boxes[:, :2]).T, s=28, color=_colour(level), edgecolor="white")
+            axes.scatter(
+                boxes[:, 2] - boxes[:, 0], boxes[:, 3] - boxes[:, 1], s=28, color=_colour(level), edgecolor="white"
+            )
         plain_log_axis(axes, "x", base=4)
         plain_log_axis(axes, "y", base=4)
         axes.set(title=shortened(one.name), aspect="equal")

@@ -73,7 +73,7 @@ class SetResult:
         return f"{'P' if self.recipe.pyramid.enabled else 'C'}{level}"
 
     def as_json(self) -> dict[str, Any]:
-        result = {"anchor_set": self.name} | self.of_objects() | self.of_anchors()
+        result: dict[str, Any] = {"anchor_set": self.name} | self.of_objects() | self.of_anchors()
         for kind, name, numbers in self.breakdowns():
             result.setdefault(f"by_{kind}", {})[name] = numbers
         return result | ({"trained": self.trained} if self.trained else {})
@@ -109,7 +109,8 @@ def csv_lines(results: Sequence[SetResult]) -> tuple[list[str], list[list[Any]]]
 
 
 def _trained_table(results: Sequence[SetResult]) -> Grid:
-    lines, baselines = [], {}
+    lines = []
+    baselines: dict[str, list[float]] = {}
     for one in results:
         for impl, runs in one.trained.items():
             recalls = [[score for run in runs if (score := run[name]) is not None] for name in ("AR100", "AR1000")]

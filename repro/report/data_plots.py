@@ -36,7 +36,9 @@ def write_data_plots(name: str, splits: Mapping[str, Split], folder: Path) -> No
         classes, [axes] = panels(1, 1, (7, 1.2 + 0.2 * len(shown)))
         left = np.zeros(len(shown))
         for title, counter in per_split.items():
-            axes.barh(range(len(shown)), counts := [counter[one] for one in shown], left=left, label=f" {title}")
+            axes.barh(
+                range(len(shown)), counts := np.array([counter[one] for one in shown]), left=left, label=f" {title}"
+            )
             left = left + counts
         axes.set_yticks(range(len(shown)), map(shortened, shown))
         axes.set(xlabel="boxes", ylim=(len(shown) - 0.5, -0.5))

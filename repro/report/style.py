@@ -9,13 +9,14 @@ from warnings import catch_warnings, filterwarnings
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import NullFormatter
 
 from repro.files import atomic
 from repro.report.pictures import COLOURS
 
 _STYLE: Any = {
-    "axes.prop_cycle": mpl.cycler(color=COLOURS),
+    "axes.prop_cycle": cycler(color=COLOURS),
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.edgecolor": "0.8",

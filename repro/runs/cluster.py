@@ -22,11 +22,12 @@ def store(prefix: str) -> Any:
     import torch.distributed as dist
 
     # torchrun's store outlives a restart of its ranks.
-    return dist.PrefixStore(f"fpn-repro/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{prefix}", _connection())
+    prefix = f"fpn-repro/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{prefix}"
+    return dist.PrefixStore(prefix, _connection())  # type: ignore[attr-defined]
 
 
 @cache
 def _connection() -> Any:
-    import torch.distributed as dist
+    from torch.distributed.rendezvous import rendezvous
 
-    return next(dist.rendezvous("env://", timeout=timedelta(days=20)))[0]
+    return next(rendezvous("env://", timeout=timedelta(days=20)))[0]

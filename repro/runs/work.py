@@ -62,8 +62,9 @@ class Work:
 
     def run_steps(self) -> None:
         start = self.journal.resume() or self.start()
+        copy_into(self.side.tensors(), start.weights)
+        start = start._replace(weights={})  # no second copy is held through the run
         if start.step == self.job.recipe.train.steps:
-            copy_into(self.side.tensors(), start.weights)
             return
         self.report("training", start.step, self.job.recipe.train.steps)
         # While training, a signal ends the run only after the step, with a checkpoint.

@@ -58,9 +58,8 @@ def check_model(
     task, impl = (old.reference.task, old.reference.impl) if old else (task or "faster", "repro")
     if old:  # a flag that is not given again is the reference's
         recorded = {name: value for name, value in old.reference.flags.items() if name not in options.stated}
-        options = replace(
-            options, **{name: str(one) if name in ("recipe", "anchors") else one for name, one in recorded.items()}
-        )
+        recorded |= {name: str(recorded[name]) for name in ("recipe", "anchors") if name in recorded}
+        options = replace(options, **recorded)
     seeds = 0 if rules.level == "fixed" else rules.seeds or (old and len(old.reference.seeds)) or SEEDS
 
     with scratch_folder("gate") as scratch:
@@ -78,7 +77,8 @@ def check_model(
                 f"{file} holds {len(old.reference.seeds)} seeds. For {seeds}, add --against with its commit, "
                 "or record it again with --seeds."
             )
-        new, checks, level = old, [], "fixed weights"
+        new, level = old, "fixed weights"
+        checks: list[Check] = []
         try:
             new = trial.measure_fixed(old.weights)
             checks += (
@@ -90,7 +90,7 @@ def check_model(
                 checks += judge.short_training(old.reference, new.reference.seeds, rules.margin)
         except RunError as error:
             checks.append(Check(level, "the run", "", None, None, "fail", str(error)))
-            now = {"code": reference.code_digests(), "commit": reference.commit(), "seeds": []}
+            now: dict[str, object] = {"code": reference.code_digests(), "commit": reference.commit(), "seeds": []}
             new = new._replace(reference=new.reference.model_copy(update=now))
         return _outcome(checks, trial.val, old, new, out)
 
