@@ -1,10 +1,12 @@
 """What only real processes show: signals, locks and imports."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from helpers import coco_file, write_json
@@ -42,9 +44,20 @@ def test_a_signal_saves_the_step_and_two_commands_then_finish_one_run(stop, tmp_
     assert [entry["step"] for entry in read_log(folder)] == list(range(1, 301))
 
 
-def test_scoring_does_not_import_pytorch(tmp_path):
-    files = write_json(tmp_path / "a.json", coco_file([(9, 9, [(1, 1, 5, 5)])])), write_json(tmp_path / "b.json", [])
-    command = [sys.executable, "-X", "importtime", "-m", "repro", "score", *files]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+@pytest.mark.parametrize(
+    ("arguments", "needed", "heavy"),
+    [
+        ("--help", "typer", {"torch", "numpy", "pydantic"}),
+        ("score a.json b.json", "hotcoco", {"torch", "matplotlib"}),
+        ("anchors compare --annotations a.json --no-plots", "numpy", {"torch", "matplotlib"}),
+        ("report old", "seaborn", {"torch"}),
+    ],
+)
+def test_quick_commands_import_nothing_heavy(arguments, needed, heavy, tmp_path):
+    write_json(tmp_path / "a.json", coco_file([(9, 9, [(1, 1, 5, 5)])]))
+    write_json(tmp_path / "b.json", [])
+    shutil.copytree(Path(__file__).parent / "stored/format-1", tmp_path / "old")
+    command = [sys.executable, "-X", "importtime", "-m", "repro", *arguments.split()]
+    lines = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.split("|")[-1].strip() for line in lines}
-    assert ("hotcoco" in imported, "torch" in imported) == (True, False)
+    assert (needed in imported, heavy & imported) == (True, set())

@@ -15,6 +15,7 @@ _STEP = 0.02  # of the logarithms, for the slope: wide enough to see past the st
 def fit_anchors(placed: Placed, recipe: Recipe, ratio_count: int) -> Anchors:
     """As many sizes as `recipe` has, and `ratio_count` ratios."""
     boxes = placed.boxes[np.random.default_rng(0).permutation(len(placed.boxes))[:_MOST_OBJECTS]]
+    pieces = np.array_split(boxes, 1 + len(boxes) // 500)  # each stays in the cache
     largest, size_count = placed.sizes.max(axis=0).tolist(), len(recipe.anchors.sizes)
 
     def anchors(logarithms: Array) -> Anchors:
@@ -25,7 +26,7 @@ def fit_anchors(placed: Placed, recipe: Recipe, ratio_count: int) -> Anchors:
 
     def shortfall(logarithms: Array) -> float:
         grid = grid_for(largest, recipe.model_copy(update={"anchors": anchors(logarithms)}))
-        return -100 * float(Nearest(grid, boxes).best_iou().mean())
+        return -100 * float(sum(Nearest(grid, some).best_iou().sum() for some in pieces)) / len(boxes)
 
     def spread(values: Array, count: int) -> Array:
         return np.quantile(values, (np.arange(count) + 0.5) / count) + np.linspace(-0.05, 0.05, count)

@@ -78,21 +78,30 @@ def _shapes(results: Sequence[SetResult]) -> Figure:
 
 def _levels(results: Sequence[SetResult]) -> Figure:
     figure, both = panels(2, 2, (5, 1.2 + 0.32 * len(results)))
-    for row, one in enumerate(results):
-        loads = one.coverage.anchors_by_level / 1000, one.coverage.positives_by_level
-        for axes, load in zip(both, (load / len(one.split) for load in loads), strict=True):
-            axes.barh([row] * len(load), load, left=load.cumsum() - load, color=[*map(_colour, one.recipe.rpn.levels)])
-    for axes, label in zip(both, ("thousands of anchors per image", "positive anchors per image"), strict=True):
+    for axes, (title, field) in zip(
+        both, {"anchors": "anchors_by_level", "positives": "positives_by_level"}.items(), strict=True
+    ):
+        for row, one in enumerate(results):
+            load = getattr(one.coverage, field)
+            shares = 100 * load / max(1, load.sum())
+            colours = [*map(_colour, one.recipe.rpn.levels)]
+            axes.barh([row] * len(load), shares, left=shares.cumsum() - shares, color=colours)
+            axes.text(102, row, f"{load.sum() / len(one.split):,.0f}", va="center")
         axes.set_yticks(range(len(results)), [shortened(one.name) * (axes is both[0]) for one in results])
-        axes.set(xlabel=label, ylim=(len(results) - 0.5, -0.5))
+        axes.set(xlabel=f"% of {title}, and their number per image", xlim=(0, 100), ylim=(len(results) - 0.5, -0.5))
     _level_legend(figure, _LEVELS)
     return figure
 
 
 def _positives(results: Sequence[SetResult]) -> Figure:
     figure, all_axes = panels(len(results), 4, (3.4, 2.8))
-    split, counts = results[0].split, np.bincount(results[0].placed.images)
-    image, pixels = int(np.where(counts > 0, abs(counts - 6), np.inf).argmin()), None  # enough objects to see, and few
+    split, images, boxes, pixels = results[0].split, *results[0].placed[1:3], None
+    # An image with a few objects of very different sizes.
+    counts, sizes = np.bincount(images), np.log((boxes[:, 2:] - boxes[:, :2]).prod(axis=1).clip(min=400))
+    variety = (
+        np.bincount(images, sizes**2) / counts.clip(min=1) - (np.bincount(images, sizes) / counts.clip(min=1)) ** 2
+    )
+    image = int(np.where(counts > 0, variety.clip(max=4) - abs(counts - 6), -np.inf).argmax())
     with suppress(OSError, InputError):  # annotations alone will do
         pixels = read_image(split.files[image], split.size_of(image))
     for one, axes in zip(results, all_axes, strict=True):
