@@ -46,7 +46,7 @@ FAULTS = {
         "model/rpn.py", "samples.objects).to(", "samples.objects)[:, [0, 1, 3, 2]].to("
     ),
     "rate never decays": Change("recipe.py", "self.rate * 0.1 **", "self.rate * 1.0 **"),
-    "AP read at 10 detections": Change("metrics/coco.py", "[1, 10, DETECTIONS_CAP]", "[1, 5, 10]"),
+    "recall scored from IoU 0.55": Change("metrics/recall.py", "linspace(0.5, 0.95, 10)", "linspace(0.55, 0.95, 9)"),
 }
 HARMLESS = {
     "two threads": Change(environment={"OMP_NUM_THREADS": "2"}),
