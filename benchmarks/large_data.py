@@ -46,7 +46,7 @@ def write_data(source: Path, root: Path) -> None:
 
 
 def seconds_to_first_step(root: Path) -> float:
-    command = [sys.executable, "-m", "repro", "train", "--row=1c", "--recipe=paper", "--profile=full"]
+    command = [sys.executable, "-m", "repro", "reproduce", "rpn", "--rows=c", "--impl=repro", "--profile=full"]
     flags = [f"--data={root / 'data'}", f"--out={root / 'out'}", "--set=train.batch=2"]
     for log in root.glob("out/runs/*/*"):
         log.unlink()

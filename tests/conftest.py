@@ -11,6 +11,7 @@ from repro import cli
 from repro.files import write_text
 from repro.harness import experiment, parity, single, throughput
 from repro.harness.gate import measure
+from repro.report import page, plots
 from repro.runs.job import JOB
 from repro.runs.worker import do_job
 
@@ -73,3 +74,10 @@ def command(launched, monkeypatch, capsys, tmp_path):
         return Result(ended.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """They take longer than the smoke runs that they show."""
+    for module in (plots, page):
+        monkeypatch.setattr(module, "draw_plots", lambda *_: {})

@@ -13,8 +13,6 @@ import pytest
 from helpers import write_dataset, write_json
 
 from repro.data import download
-from repro.harness import reproduce
-from repro.report import page
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,10 +56,7 @@ def table(file, first_heading):
 
 
 @pytest.mark.parametrize("file", [file for file in PAGES if any(commands(file))], ids=lambda file: file.name)
-def test_the_commands_run_at_the_smoke_profile(file, command, monkeypatch, tmp_path):
-    for module in (reproduce, page):
-        monkeypatch.setattr(module, "write_plots", lambda *_: [])
-    monkeypatch.setattr(page, "draw_plots", lambda *_: {})
+def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypatch, tmp_path):
     monkeypatch.setattr(download, "download_coco", lambda root, *_: write_dataset(root))
     data, written = write_dataset(tmp_path / "DIR"), "\n".join(commands(file))
     for name in ("COCO_FOLDER", "bccd", "coco-sample", "photos"):

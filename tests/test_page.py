@@ -9,8 +9,6 @@ import pytest
 from helpers import write_dataset
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from repro.harness import reproduce
-from repro.report import page
 from repro.runs.implementations import Implementation
 from repro.runs.record import read_log
 
@@ -31,13 +29,6 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += re.sub(r"\s+", " ", data)
-
-
-@pytest.fixture
-def no_plots(monkeypatch):
-    for module in (reproduce, page):
-        monkeypatch.setattr(module, "write_plots", lambda *_: [])
-    monkeypatch.setattr(page, "draw_plots", lambda *_: {})
 
 
 def test_the_page_holds_everything_and_needs_nothing(command, launched, tmp_path):

@@ -13,18 +13,10 @@ from helpers import write_dataset
 from repro.engine.checkpoint import load_model
 from repro.engine.journal import Journal
 from repro.harness import experiment
-from repro.harness import reproduce as harness
-from repro.report import page
 from repro.runs.implementations import IMPLEMENTATIONS, Implementation
 from repro.runs.record import read_log, read_record
 
 SMOKE = "reproduce rpn --profile smoke --out out"
-
-
-@pytest.fixture
-def no_plots(monkeypatch):
-    monkeypatch.setattr(harness, "write_plots", lambda *_: None)
-    monkeypatch.setattr(page, "draw_plots", lambda *_: {})
 
 
 def only_run(tmp_path, pattern="*"):

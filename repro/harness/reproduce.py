@@ -10,8 +10,6 @@ from repro.errors import InputError, RunError, UnsupportedError, unknown
 from repro.harness.experiment import Experiment, Run
 from repro.harness.options import Options
 from repro.report.comparison import Cell, Comparison, Line
-from repro.report.page import write_report
-from repro.report.plots import write_plots
 from repro.report.tables import write_tables
 from repro.runs.implementations import IMPLEMENTATIONS, implementation
 from repro.runs.progress import messages
@@ -70,13 +68,13 @@ def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds
             so_far = _compare(experiment, experiment.catalog.row(row).table or row, rows, seeds)
             write_tables(so_far, experiment.out)
             if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
-                write_plots(so_far, experiment.out)
+                _write_plots(so_far, experiment.out)
                 plotted = time.monotonic()
 
     comparisons = {table: _compare(experiment, table, rows, seeds) for table in tables}
     for comparison in comparisons.values():
         write_tables(comparison, experiment.out)
-        write_plots(comparison, experiment.out)
+        _write_plots(comparison, experiment.out)
     results = []
     for row, run in wanted:
         if (record := run.finished()) and record.summary:
@@ -89,7 +87,7 @@ def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds
             }
             scores = {metric: record.summary.scores[metric] for metric in comparison.metrics}
             results.append(identity | scores | {"data": record.context.data, "run": str(run.folder)})
-    return Reproduction(list(comparisons.values()), results, failures, write_report(experiment.out, export=False))
+    return Reproduction(list(comparisons.values()), results, failures, _write_report(experiment.out))
 
 
 def _compare(experiment: Experiment, table: int | str, asked: Sequence[str], seeds: int) -> Comparison:
@@ -122,3 +120,16 @@ def _cell(experiment: Experiment, row: str, impl: str, asked: bool, seeds: int) 
     cell.runs = {run.job.seed: (experiment.complete(run), run.folder) for run in runs if run.finished()}
     cell.note_failures([run.job.seed for run in runs if run.job.seed not in cell.runs and read_record(run.folder)])
     return cell
+
+
+# The plotting libraries take a second to import, and the first run need not wait for them.
+def _write_plots(comparison: Comparison, folder: Path) -> None:
+    from repro.report.plots import write_plots
+
+    write_plots(comparison, folder)
+
+
+def _write_report(folder: Path) -> Path:
+    from repro.report.page import write_report
+
+    return write_report(folder, export=False)

@@ -2,11 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from repro.data.dataset import open_validation
 from repro.data.split import Detections
-from repro.engine.checkpoint import ModelCard, load_card
 from repro.errors import InputError
 from repro.files import write_text
 from repro.harness.experiment import Experiment
@@ -16,6 +15,9 @@ from repro.metrics.summary import Summary, summarise
 from repro.runs.implementations import implementation
 from repro.runs.job import PREDICTIONS, WEIGHTS, Job
 from repro.runs.launcher import Launch, launch, scratch_folder
+
+if TYPE_CHECKING:
+    from repro.engine.checkpoint import ModelCard
 
 
 class Trained(NamedTuple):
@@ -70,7 +72,9 @@ def evaluate(options: Options, weights: Path, proposer: Path | None, impl: str) 
     return data, summarise(split, found, proposals=not card.recipe.has_roi_head, scorer=options.scorer)
 
 
-def checked_cards(weights: Path, proposer: Path | None) -> tuple[ModelCard, ModelCard | None]:
+def checked_cards(weights: Path, proposer: Path | None) -> "tuple[ModelCard, ModelCard | None]":
+    from repro.engine.checkpoint import load_card  # with PyTorch, which `train` leaves to its worker
+
     card, proposer_card = load_card(weights), load_card(proposer) if proposer else None
     if card.recipe.task == "fast" and not (proposer_card and proposer_card.recipe.task == "rpn"):
         raise InputError(f"{weights} is a Fast R-CNN, which needs proposals. Name an RPN's weights with --proposer.")
