@@ -36,7 +36,7 @@ demo:
     train: {steps: 120, rate: 0.005, warmup_steps: 30}
 
 quick:
-  seconds_per_step: {rpn: 0.4, fast: 0.6, joint: 0.7}
+  seconds_per_step: {rpn: 0.4, fast: 0.5, joint: 0.7}
   settings:
     input: {short_side: 320, long_side: 533, object_scale: 0.5, train_images: 800, val_images: 500}
     backbone: {depth: 18}

@@ -1,26 +1,35 @@
 """Recipes, profiles and rows from YAML, layered into one `Recipe` per row."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-import yaml
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from repro.errors import InputError, unknown
-from repro.files import RESOURCES, read_limited
+from repro.files import RESOURCES
 from repro.recipe import Recipe, Settings, Task
+from repro.settings_files import explain, parse_yaml, read_settings, read_yaml
 
 CONFIGS = RESOURCES / "configs"
-MAX_YAML_BYTES = 1 << 20
 Layer = dict[str, dict[str, Any]]  # section -> setting -> value
-Kind = TypeVar("Kind", bound=Settings)
 
 
-class Row(Settings):
+class _Written(Settings):
+    """What users write by hand, and so mistype."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_are_known(cls, content: Any) -> Any:
+        for key in content if isinstance(content, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(str(unknown("key", str(key), cls.model_fields)))
+        return content
+
+
+class Row(_Written):
     """An architecture from one of the paper's tables, or a step on the way to one."""
 
     table: int | str | None = None  # None for a run that only others need
@@ -39,12 +48,12 @@ class Profile(Settings):
     detector_settings: Layer = {}
 
 
-class AnchorSet(Settings):
+class AnchorSet(_Written):
     title: str = ""
     settings: Layer
 
 
-class RecipeFile(Settings):
+class RecipeFile(_Written):
     extends: str | None = None
     settings: Layer = {}
     detector_settings: Layer = {}  # on top, for every task but `rpn`
@@ -72,18 +81,18 @@ class Catalog:
     def load(
         cls, recipe: str = "paper", profile: str = "demo", overrides: Sequence[str] = (), anchors: str | None = None
     ) -> Self:
-        profiles = _read_yaml(CONFIGS / "profiles.yaml")
+        profiles = read_yaml(CONFIGS / "profiles.yaml")
         if profile not in profiles:
             raise unknown("profile", profile, profiles)
         built_in = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
         is_file = recipe not in built_in and (Path(recipe).suffix != "" or Path(recipe).is_file())
-        custom = _read_settings(Path(recipe), RecipeFile) if is_file else RecipeFile(extends=recipe)
+        custom = read_settings(Path(recipe), RecipeFile) if is_file else RecipeFile(extends=recipe)
         base_name = custom.extends or "paper"
         if base_name not in built_in:
             raise unknown("recipe", base_name, built_in)
         rows = built_in_rows() | custom.rows
         _check_row_links(rows)
-        base, scale = _read_settings(built_in[base_name], RecipeFile), Profile(**profiles[profile])
+        base, scale = read_settings(built_in[base_name], RecipeFile), Profile(**profiles[profile])
         chosen = _merge(anchor_set(anchors).settings if anchors else {}, _parse_overrides(overrides))
         return cls(Path(recipe).stem, base_name, profile, base, custom, scale, chosen, rows)
 
@@ -136,7 +145,7 @@ class Catalog:
 
 @cache
 def named_anchor_sets() -> dict[str, AnchorSet]:
-    return {name: AnchorSet(**entry) for name, entry in _read_yaml(CONFIGS / "anchors.yaml").items()}
+    return {name: AnchorSet(**entry) for name, entry in read_yaml(CONFIGS / "anchors.yaml").items()}
 
 
 def anchor_set(name: str) -> AnchorSet:
@@ -145,26 +154,11 @@ def anchor_set(name: str) -> AnchorSet:
         return named_anchor_sets()[name]
     if not Path(name).suffix and not Path(name).is_file():
         raise unknown("anchor set", name, named_anchor_sets())
-    return _read_settings(Path(name), AnchorSet)
+    return read_settings(Path(name), AnchorSet)
 
 
 def setting_names(layer: Layer) -> Iterator[str]:
     return (f"{section}.{key}" for section, settings in layer.items() for key in settings)
-
-
-def explain(error: ValidationError) -> str:
-    """The first few of pydantic's complaints, each with its place."""
-    return "; ".join(map(_complaint, error.errors()[:3]))
-
-
-def _complaint(item: Any) -> str:
-    place, message = ".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")
-    if item["type"] == "literal_error":
-        valid = re.findall(r"'(.*?)'", item["ctx"]["expected"]) or re.findall(r"\d+", item["ctx"]["expected"])
-        message = str(unknown("value", str(item["input"]), valid))
-    elif item["type"] == "extra_forbidden" and item["loc"][0] == "rows":
-        message = str(unknown("key", item["loc"][-1], Row.model_fields))
-    return f"{place}: {message}" if place else message
 
 
 def _check_weights(recipe: Recipe, style_given: bool) -> None:
@@ -208,47 +202,11 @@ def _parse_overrides(assignments: Sequence[str]) -> Layer:
         if not (equals and dot):
             raise InputError(f"--set takes section.setting=value, such as train.steps=100, not {assignment!r}.")
         # A path is text, whatever YAML would make of its colons and hashes.
-        value = text if key == "weights" else _parse_yaml(text, f"--set {name}")
+        value = text if key == "weights" else parse_yaml(text, f"--set {name}")
         layer.setdefault(section, {})[key] = value
     return layer
 
 
 @cache
 def built_in_rows() -> dict[str, Row]:
-    return {name: Row(**row) for name, row in _read_yaml(CONFIGS / "rows.yaml").items()}
-
-
-def _read_settings(path: Path, kind: type[Kind]) -> Kind:
-    content = _read_yaml(path)
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a mapping with keys such as `settings`.")
-    for key in content:
-        if key not in kind.model_fields:
-            raise unknown(f"key in {path}:", str(key), kind.model_fields)
-    try:
-        return kind.model_validate(content)
-    except ValidationError as error:
-        raise InputError(f"{path}: {explain(error)}") from error
-
-
-def _read_yaml(path: Path) -> Any:
-    return _parse_yaml(read_limited(path, MAX_YAML_BYTES), str(path))
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would let a repeated section silently replace the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is repeated", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _UniqueKeyLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid YAML: {error}") from error
+    return {name: Row(**row) for name, row in read_yaml(CONFIGS / "rows.yaml").items()}

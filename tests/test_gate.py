@@ -134,6 +134,12 @@ def test_recording_checking_and_refusing(command, launched, tmp_path):
     assert "not the file that" in command("gate check gate.json").err
 
 
+def test_a_reference_without_seeds_checks_its_fixed_weights(command):
+    assert command(RECORD, "--seeds 0").status == 0
+    assert {one["level"] for one in command("gate check gate.json --json").json["checks"]} == {"fixed weights"}
+    assert "holds 0 seeds" in command("gate check gate.json --level training").err
+
+
 @pytest.mark.parametrize("score", [None, float("nan"), "missing"])
 def test_an_undefined_score_never_passes(score, command, tmp_path):
     command(RECORD)

@@ -8,9 +8,11 @@ import torch
 from baselines.mmdetection.build_operators import library_file
 from repro.engine.checkpoint import load_model
 from repro.engine.journal import Clock
-from repro.harness import throughput
+from repro.errors import RunError
+from repro.harness import race
 from repro.harness.options import Options
 from repro.runs.job import Outcome
+from repro.runs.launcher import scratch_folder
 
 BUILT = library_file()  # before the tests get a cache of their own
 SMOKE = "throughput --profile smoke --shape 64x96 --steps 1 --json --out out"
@@ -85,7 +87,7 @@ def test_hours_and_verdict_from_made_up_gpus(flags, seconds, status, words, comm
         measured = {"peak_memory_bytes": 1, "flops_per_step": 1, "peak_flops_per_s": 1}
         return [Outcome(environment={"hardware": "made up"}, measured=measured)]
 
-    monkeypatch.setattr(throughput, "launch", launch)
+    monkeypatch.setattr(race, "launch", launch)
     monkeypatch.setattr(Options, "chosen_device", lambda _: "cuda")
     result = command("throughput --impl repro --repeats 1 --set backbone.weights=random --out out", flags)
     assert (result.status, [word for word in words if word not in result.out]) == (status, [])
@@ -116,3 +118,17 @@ def test_mmcvs_own_operators_give_the_default_baselines_results(monkeypatch, tmp
     ]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
     assert share_alike(tmp_path / "tuned.json", tmp_path / "compiled-ops.json") > 0.99
+
+
+def test_the_log_that_a_failure_points_to_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    def fail():
+        with scratch_folder("test") as scratch:
+            for name in ("worker.log", "weights.safetensors"):
+                (scratch / name).write_text("content")
+            raise RunError
+
+    with pytest.raises(RunError):
+        fail()
+    assert [file.name for file in tmp_path.glob("*/*")] == ["worker.log"]

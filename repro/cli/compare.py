@@ -69,8 +69,9 @@ def throughput(
 ) -> None:
     """The speed of each implementation from one interleaved run, and the hours that the schedule would take."""
     from repro.harness import throughput as harness
+    from repro.harness.race import Workload
 
-    workload = harness.Workload(task, inference, shape, objects, batch, steps, repeats, weights)
+    workload = Workload(task, inference, shape, objects, batch, steps, repeats, weights)
     conclude(harness.measure(options, workload, comma_list(impl)), as_json)
 
 

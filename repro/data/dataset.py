@@ -14,6 +14,7 @@ from repro.errors import InputError, listing
 from repro.recipe import Input
 
 COCO_IMAGE_COUNTS = (118_287, 5_000)
+SAME_SPLITS = " (scored on its training images)"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def open_dataset(source: DataSource, settings: Input) -> Dataset:
     # The protocol of published results fixes COCO's splits, whatever they share.
     if not is_coco and (shared := survey.shared_images(checked, checked_val)).any():
         if shared.all():  # nobody makes both splits the same by mistake
-            name += " (scored on its training images)"
+            name += SAME_SPLITS
         else:
             problems.add("dropped", file, "images that are validated on too", train.files[shared].tolist())
             train = train.subset(np.flatnonzero(~shared))

@@ -22,7 +22,7 @@ class Checked(NamedTuple):
 
 class Survey:
     def __init__(self, layout: Layout, names: Sequence[str]) -> None:
-        """Reads the annotations of the splits `names`. The first decides what the classes are."""
+        """Reads the annotations of the splits `names`."""
         self.layout, self.problems, self.splits = layout, Problems(), {}
         self._names_used: dict[str, list[str]] = {}
         for name in names:
@@ -116,10 +116,9 @@ class Survey:
         }
         for what, chosen in cases.items():
             self.problems.add("repaired", file, what, files[chosen & usable].tolist())
+        unconfirmed = (facts.orientation > 1) & upright & (as_stored | unsized)
         doubts = {
-            "images turned by an EXIF tag that their size cannot confirm; look at their boxes": (facts.orientation > 1)
-            & upright
-            & (as_stored | unsized),
+            "images turned by an EXIF tag that their size cannot confirm; look at their boxes": unconfirmed,
             "16-bit images that use 12 bits at most, and so come out dark": facts.dim,
         }
         for what, chosen in doubts.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from repro.data.dataset import open_dataset
+from repro.data.dataset import SAME_SPLITS, open_dataset
 from repro.data.proposals import scattered_boxes, write_proposals
 from repro.data.split import Detections
 from repro.errors import InputError, RunError
@@ -60,7 +60,8 @@ class Experiment:
             raise InputError("Rows that run together must agree on input.train_images and input.val_images.")
         self.device = options.chosen_device()
         self.dataset = dataset = open_dataset(options.source, inputs[0])
-        catalog, self.data_name = self.catalog, dataset.name.split(" (")[0] if options.source.is_given else "generated"
+        self.data_name = dataset.name.removesuffix(SAME_SPLITS) if options.source.is_given else "generated"
+        catalog = self.catalog
         usual_out = Path("outputs", f"{self.data_name}-{catalog.recipe_name}-{catalog.profile_name}")
         self.out = (options.out or usual_out).resolve()
         self.splits = {name: split.stored_in(self.out / "data", name) for name, split in dataset.splits.items()}

@@ -2,7 +2,6 @@
 training and prediction code, in 64 bits so that a difference is one of function and not of rounding."""
 
 import math
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +23,7 @@ from repro.report.grid import Grid
 from repro.runs.environment import describe_environment
 from repro.runs.implementations import implementation
 from repro.runs.job import TRACE
-from repro.runs.launcher import Launch, launch
+from repro.runs.launcher import Launch, launch, scratch_folder
 
 TOLERANCE = 1e-4
 STAGES = (
@@ -110,8 +109,8 @@ def report(options: Options, rows: Sequence[str]) -> Finding:
 
 def check_parity(options: Options, rows: Sequence[str]) -> list[Parity]:
     implementation("mmdet").check_installed()
-    with tempfile.TemporaryDirectory(prefix="fpn-repro-parity-") as scratch:
-        options = replace(options, overrides=[*_SETTINGS, *options.overrides], precision="fp64", out=Path(scratch))
+    with scratch_folder("parity") as scratch:
+        options = replace(options, overrides=[*_SETTINGS, *options.overrides], precision="fp64", out=scratch)
         experiment = Experiment(options, rows)
         return [_check_row(experiment, row) for row in rows]
 

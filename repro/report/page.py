@@ -38,10 +38,8 @@ class Picture(NamedTuple):
 def write_report(folder: Path, *, export: bool = True) -> Path:
     """With `export`, each set-up's tables and plots are also written as files, under report/."""
     runs = gather.stored_runs(folder)
-    setups, findings = (
-        gather.comparisons(runs),
-        {file: read_finding(file) for file in sorted(folder.rglob(f"*{SUFFIX}"))},
-    )
+    setups = gather.comparisons(runs)
+    findings = {file: read_finding(file) for file in sorted(folder.rglob(f"*{SUFFIX}"))}
     if not setups and not findings:
         raise InputError(f"{folder} holds no run. Give the --out folder of an earlier command, such as outputs.")
     tables = [table for own in setups.values() for table in own]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from repro.errors import RunError
 from repro.files import PACKAGE, write_text
 from repro.runs import cluster
 from repro.runs.job import JOB, OUTCOME, WORKER_OUTPUT, Job, Outcome, read_outcome
@@ -47,8 +49,17 @@ def launch(launches: Sequence[Launch]) -> list[Outcome]:
 @contextmanager
 def scratch_folder(purpose: str) -> Iterator[Path]:
     """For jobs whose files are not kept. Several machines share the current folder, but not the temporary one."""
-    with tempfile.TemporaryDirectory(prefix=f"fpn-repro-{purpose}-", dir="." if cluster.size() > 1 else None) as name:
-        yield Path(name).resolve()
+    folder = Path(tempfile.mkdtemp(prefix=f"fpn-repro-{purpose}-", dir="." if cluster.size() > 1 else None)).resolve()
+    logs = {}
+    try:
+        yield folder
+    except RunError:
+        logs = {file: file.read_bytes() for file in folder.rglob(WORKER_OUTPUT)}  # the message may point to one
+        raise
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        for file, content in logs.items():
+            write_text(file, content.decode(errors="replace"))
 
 
 @contextmanager

@@ -60,7 +60,8 @@ def check_model(
         recorded = {name: value for name, value in old.reference.flags.items() if name not in options.stated}
         recorded |= {name: str(recorded[name]) for name in ("recipe", "anchors") if name in recorded}
         options = replace(options, **recorded)
-    seeds = 0 if rules.level == "fixed" else rules.seeds or (old and len(old.reference.seeds)) or SEEDS
+    seeds = 0 if rules.level == "fixed" else rules.seeds or (len(old.reference.seeds) if old else SEEDS)
+    seeds = seeds or SEEDS * (rules.level == "training")
 
     with scratch_folder("gate") as scratch:
         trial = Trial(options, task, impl, scratch)
@@ -81,15 +82,14 @@ def check_model(
         checks: list[Check] = []
         try:
             new = trial.measure_fixed(old.weights)
-            checks += (
-                judge.fixed_weights(old.reference, new.reference.fixed, rules.band) if rules.level != "training" else []
-            )
+            if rules.level != "training":
+                checks += judge.fixed_weights(old.reference, new.reference.fixed, rules.band)
             if seeds and all(check.verdict == "pass" for check in checks):  # or training would add nothing
                 level = "short training"
                 new = _with_seeds(new, trial, seeds)
                 checks += judge.short_training(old.reference, new.reference.seeds, rules.margin)
         except RunError as error:
-            checks.append(Check(level, "the run", "", None, None, "fail", str(error)))
+            checks.append(Check(level, "the run", "", None, None, "fail", str(error).partition(" (see ")[0]))
             now: dict[str, object] = {"code": reference.code_digests(), "commit": reference.commit(), "seeds": []}
             new = new._replace(reference=new.reference.model_copy(update=now))
         return _outcome(checks, trial.val, old, new, out)

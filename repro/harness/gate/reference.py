@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from repro.catalog import explain
 from repro.data.split import Detections
 from repro.errors import InputError
 from repro.files import PACKAGE, atomic, file_digest, read_json, refuse_newer_format, source_digest, write_text
 from repro.metrics.recall import Scores
+from repro.settings_files import explain
 
 FORMAT = 1
 Task = Literal["rpn", "faster"]
