@@ -12,7 +12,8 @@ from helpers import coco_file, write_json
 from scipy import stats
 
 from repro.data.coco import read_annotations, read_results
-from repro.harness.gate import reference
+from repro.harness.gate import judge, reference
+from repro.harness.gate.measure import measure_results
 from repro.metrics.by_image import weighted_precision, weighted_recall
 from repro.metrics.coco import Precision
 from repro.metrics.recall import BestPairRecall
@@ -52,7 +53,7 @@ def test_the_further_seeds_that_it_asks_for_usually_settle_it():
     assert (change.verdict(1), verdicts.count("pass") / 300) == ("inconclusive", pytest.approx(0.82, abs=0.08))
 
 
-def scene_files(folder, images=60, repeats=None, lost=0.0, jitter=0):
+def scene_files(folder, images=60, repeats=None, lost=0.0, jitter=0, without=None):
     """Annotations and noisy results, with each image `repeats` times."""
     truth, results = [], []
     for image in range(images):
@@ -61,7 +62,7 @@ def scene_files(folder, images=60, repeats=None, lost=0.0, jitter=0):
         noise, own = np.random.default_rng([image, jitter]), []
         for *box, label in [*boxes, *boxes[:2]]:
             found = {"category_id": label, "bbox": (box + noise.normal(0, 2, 4)).tolist(), "score": noise.random()}
-            own += [found] * (noise.random() >= lost)
+            own += [found] * (noise.random() >= lost and image != without)
         for _ in range(1 if repeats is None else repeats[image]):
             truth.append((200, 200, boxes))
             results += [one | {"image_id": len(truth)} for one in own]
@@ -83,7 +84,7 @@ def test_weighting_images_gives_the_scores_of_repeating_them(seed, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["rpn", "faster"])
-@pytest.mark.parametrize(("change", "status"), [({}, 0), ({"jitter": 1}, 3), ({"lost": 0.3}, 1), ({"lost": 1}, 1)])
+@pytest.mark.parametrize(("change", "status"), [({}, 0), ({"without": 7}, 3), ({"lost": 0.3}, 1), ({"lost": 1}, 1)])
 def test_anyones_result_files(change, status, task, command, tmp_path):
     files = "--truth truth.json --results results.json"
     scene_files(tmp_path)
@@ -99,6 +100,17 @@ def test_anyones_result_files(change, status, task, command, tmp_path):
     assert (tmp_path / "out/moved-1.jpg").exists() == bool(status)
     scene_files(tmp_path, images=59)
     assert "data is not the reference's" in command("gate check gate.json", files).err
+
+
+@pytest.mark.parametrize("task", ["rpn", "faster"])
+def test_equally_good_result_files_seldom_fail(task, tmp_path, monkeypatch):
+    monkeypatch.setattr(judge, "_RESAMPLES", 200)
+    measured = [measure_results(*scene_files(tmp_path, jitter=jitter), task) for jitter in range(60)]
+    verdicts = [
+        judge.result_files(truth, old, new, 1).verdict
+        for (old, truth), (new, _) in zip(measured[::2], measured[1::2], strict=True)
+    ]
+    assert verdicts.count("fail") <= 3  # 2.5% of 30 exceeds this once in 150 draws
 
 
 def test_a_score_too_low_to_drop_is_no_pass(command, tmp_path):

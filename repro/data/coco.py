@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from repro.data.cache import cached, stamps
 from repro.data.problems import Problem, Problems
-from repro.data.records import AnnotationFile, Category, Id, Result, read_records
+from repro.data.records import AnnotationFile, Category, Id, Result, collector_paused, read_records
 from repro.data.split import Array, Detections, Split
 from repro.errors import InputError
 
@@ -38,6 +39,7 @@ def in_folder(split: Split, folder: Path) -> Split:
     return replace(split, files=np.array([os.path.join(folder, name) for name in split.files.tolist()]))  # noqa: PTH118
 
 
+@collector_paused()
 def parse_annotations(path: Path, problems: Problems) -> Annotations | None:
     """None if there are errors in the file, which are then among the `problems`."""
 
@@ -59,11 +61,12 @@ def parse_annotations(path: Path, problems: Problems) -> Annotations | None:
     return Annotations(Split(**{field.name: arrays[field.name] for field in fields(Split)}), arrays["groupings"])
 
 
+@collector_paused()
 def read_results(path: Path, truth: Split, *, proposals: bool = False) -> Detections:
     """Read a result file about `truth`'s images. Proposals have no class, whatever the file says."""
     problems = Problems()
     results = read_records(path, list[Result], problems) or []
-    image_ids, class_ids = ([json.loads(id_) for id_ in ids.tolist()] for ids in (truth.image_ids, truth.class_ids))
+    image_ids, class_ids = (json.loads(f"[{','.join(ids.tolist())}]") for ids in (truth.image_ids, truth.class_ids))
     images = _positions([one.image_id for one in results], image_ids, "image", path, problems)
     if proposals:
         labels = np.zeros(len(results), dtype=np.int64)
@@ -112,7 +115,9 @@ def _parents(categories: Sequence[Category]) -> Array:
 
 
 def _boxes(records: Sequence[Any]) -> Array:
-    return np.fromiter(chain.from_iterable(one.bbox for one in records), np.float64, 4 * len(records)).reshape(-1, 4)
+    return np.fromiter(chain.from_iterable(map(attrgetter("bbox"), records)), np.float64, 4 * len(records)).reshape(
+        -1, 4
+    )
 
 
 def _id_order(id_: Id) -> tuple[int, str]:

@@ -134,7 +134,8 @@ class Detections(_Arrays):
 
     @classmethod
     def in_order(cls, images: Array, xywh: Array, scores: Array, labels: Array) -> Self:
-        order = np.lexsort((-scores, images))
+        # Complex numbers sort by their real part first, and this sort is quick on runs that are in order already.
+        order = np.argsort(images - 1j * scores.astype(np.float64), kind="stable")
         return cls(images[order], xywh[order], scores[order], labels[order].astype(np.int64))
 
     def best(self, count: int) -> Self:
