@@ -157,3 +157,8 @@ def test_stored_proposals_take_eight_bytes_each_and_keep_a_hundredth_of_a_pixel(
     assert (tmp_path / "p.npy").stat().st_size <= 3 * 2000 * 8 + 128
     for image, written in enumerate(boxes):
         np.testing.assert_allclose(read_proposals(tmp_path / "p.npy", split, image, 1000), written[:1000], atol=0.01)
+
+
+def test_a_split_holds_no_python_object_for_a_forked_worker_to_copy(tmp_path):
+    split = open_dataset(DataSource(write_dataset(tmp_path)), INPUT).train
+    assert [name for name, value in vars(split).items() if value.dtype.hasobject] == []

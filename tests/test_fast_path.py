@@ -126,3 +126,14 @@ def test_decoding_undoes_encoding():
     offsets = encode(anchors, boxes)
     torch.testing.assert_close(offsets, torch.tensor([[0.75, 0, np.log(2), np.log(2)]], dtype=torch.float32))
     torch.testing.assert_close(decode(anchors, offsets, torch.tensor([45, 200])), torch.tensor([[20.0, 10, 100, 45]]))
+
+
+def test_under_bf16_boxes_stay_in_32_bits_and_nms_still_removes_copies():
+    setup = Setup(recipe_of("joint", "roi.score_floor=0"), 80, precision="bf16")
+    model, far = seeded(build_model(setup)), torch.tensor([[[1000.0, 10, 1300, 310]] * 2])
+    with torch.no_grad(), setup.autocast():
+        features, size = model.pyramid(model.backbone(torch.randn(1, 3, 320, 1312))), torch.tensor([[320, 1312]])
+        [(boxes, scores, labels)] = model.roi_head.detect(features, far, size)
+        proposals, _ = model.rpn.propose(features, size)
+    assert (features[2].dtype, {boxes.dtype, scores.dtype, proposals.dtype}) == (torch.bfloat16, {torch.float32})
+    assert sorted(labels.tolist()) == list(range(80))

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from helpers import coco_file, write_json
 from scipy import stats
 
@@ -144,6 +145,16 @@ def test_recording_checking_and_refusing(command, launched, tmp_path):
     assert (len(launched), {file: file.read_bytes() for file in stored}) == (3, stored)
     (tmp_path / "gate.safetensors").write_bytes(b"other weights")
     assert "not the file that" in command("gate check gate.json").err
+
+
+def test_tf32_is_off_and_a_change_of_environment_is_named_as_such(command, tmp_path):
+    torch.backends.cudnn.allow_tf32 = True
+    recorded = command(RECORD, "--seeds 0 --json").json
+    assert recorded["environment"]["tf32"] == "off"
+    write_json(tmp_path / "gate.json", json.loads((tmp_path / "gate.json").read_text().replace('"off"', '"on"')))
+    explanation = command("gate check gate.json --json").json["explanation"]
+    assert explanation[0].startswith("Code: the same")
+    assert explanation[2] == "Environment: changed; tf32 is off and was on."
 
 
 def test_a_reference_without_seeds_checks_its_fixed_weights(command):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -181,3 +182,12 @@ def test_killed_at_random_moments_a_run_ends_with_the_very_same_weights(impl, ki
         [],
     )
     assert_same_run(resumed, finish(start(tmp_path, flags, "--out undisturbed")), tolerance=0)
+
+
+def test_a_rank_with_nothing_to_predict_and_a_loss_that_stops_every_rank(tmp_path):
+    flags = "--row 1c --set train.batch=4 --set input.val_images=1 --nproc 2"
+    fine, diverging = start(tmp_path, flags), start(tmp_path, flags, "--set train.rate=1000 --set train.steps=30")
+    found = Detections.load((tmp_path / finish(fine)["weights"]).with_name("predictions.npz"))
+    assert found.images.tolist() == [0] * len(found.images) != []
+    assert re.search(r"not finite at step \d+ \(rpn_.*images \d+\.png", diverging.communicate()[1])
+    assert diverging.returncode == 1

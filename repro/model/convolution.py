@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.model.cpu_convolution import Conv3x3, as_map
+from repro.model.cpu_convolution import Conv3x3, as_map, pointwise_dilation
 
 
 def eager_on_cpu(tensor: Tensor) -> bool:
@@ -21,7 +21,8 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
         large = channels >= 128 and count * height * width >= 10 * channels and min(height, width) > 7
         if (large and not mixed) if stride == 1 else (channels >= 64 and weight.requires_grad):
             return Conv3x3.apply(x, weight.to(x.dtype), bias.to(x.dtype), stride)
-    return F.conv2d(x, weight, bias, stride, padding=weight.shape[-1] // 2)
+    dilation = pointwise_dilation() if weight.shape[-1] == 1 and eager_on_cpu(x) else 1
+    return F.conv2d(x, weight, bias, stride, weight.shape[-1] // 2, dilation)
 
 
 def max_pool(x: Tensor) -> Tensor:
@@ -63,4 +64,4 @@ def convolve(patches: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if not eager_on_cpu(rows) or not len(rows):
         return F.linear(rows, weight, bias)
-    return F.conv2d(as_map(rows), weight[:, None, None].permute(0, 3, 1, 2), bias).permute(0, 2, 3, 1).flatten(0, 2)
+    return conv2d(as_map(rows), weight[:, None, None].permute(0, 3, 1, 2), bias).permute(0, 2, 3, 1).flatten(0, 2)

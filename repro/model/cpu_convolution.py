@@ -57,12 +57,18 @@ def as_map(rows: Tensor) -> Tensor:
     return rows.contiguous()[None, None].permute(0, 3, 1, 2)
 
 
+def pointwise_dilation() -> int:
+    """On one thread, PyTorch gives an undilated 1x1 convolution to a slow kernel. Dilating one changes nothing."""
+    return 2 if torch.get_num_threads() == 1 else 1
+
+
 def _winograd(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     count, channels, height, width = x.shape
     kernels = _FROM_KERNEL.to(x) @ weight.permute(2, 3, 0, 1).reshape(9, -1)
     kernels, parts = kernels.view(-1, 1, 1, channels).permute(0, 3, 1, 2), []
     for tiles in _transformed_tiles(x, _FROM_INPUT, border=1):
-        products = F.conv2d(as_map(tiles.flatten(1)), kernels, groups=_POINTS)  # 36 matrix products
+        # The 36 matrix products, as the groups of one convolution.
+        products = F.conv2d(as_map(tiles.flatten(1)), kernels, None, 1, 0, pointwise_dilation(), _POINTS)
         table = products.permute(0, 2, 3, 1).reshape(-1, len(weight))
         parts.append(_weighted_sums(table, torch.arange(0, len(table), _POINTS), torch.arange(_POINTS), _TO_OUTPUT))
 
@@ -90,10 +96,11 @@ def _taps_one_by_one(x: Tensor, gradient: Tensor, stride: int) -> Tensor:
 
 def _products(inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> Tensor:
     """[P, O, I] `b.T @ a` for P pairs of a [T, I] and b [T, O]."""
-    pairs = zip(inputs, outputs, strict=True)
-    return torch.stack([conv2d_weight(as_map(a), (b.shape[1], a.shape[1], 1, 1), as_map(b)) for a, b in pairs])[
-        ..., 0, 0
+    products = [
+        conv2d_weight(as_map(a), (b.shape[1], a.shape[1], 1, 1), as_map(b), dilation=pointwise_dilation())
+        for a, b in zip(inputs, outputs, strict=True)
     ]
+    return torch.stack(products)[..., 0, 0]
 
 
 def _transformed_tiles(x: Tensor, matrix: Tensor, border: int) -> Iterator[Tensor]:

@@ -63,6 +63,7 @@ def write_report(folder: Path, *, export: bool = True) -> Path:
             title: [(one, _stored_plots(one, file.parent)) for file, one in findings.items() if one.topic == topic]
             for topic, title in _TOPICS.items()
         },
+        several_setups=len(setups) > 1,
         departures={name: why for table in tables for name, why in table.context.departures.items()},
         runs=list({record.name: record for record, _ in runs}.values()),
     )
@@ -81,7 +82,8 @@ def _table(comparison: Comparison, export_to: Path | None) -> dict[str, Any]:
     else:
         drawn = {name: png_bytes(figure) for name, figure in draw_plots(comparison).items()}
     plots = [Picture(name.replace("-", " "), _uri(content, "png")) for name, content in drawn.items()]
-    return {"grid": as_grid(comparison), "plots": plots, "samples": _samples(comparison)}
+    setup = ", ".join(comparison.context.model_dump(include={"data", "recipe", "profile", "precision"}).values())
+    return {"grid": as_grid(comparison), "setup": setup, "plots": plots, "samples": _samples(comparison)}
 
 
 def _stored_plots(finding: Finding, folder: Path) -> list[Picture]:
