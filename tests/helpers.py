@@ -6,6 +6,7 @@ from scipy.spatial.distance import cdist
 
 from repro.catalog import Catalog
 from repro.data.coco import read_annotations
+from repro.engine.journal import Journal
 
 TABLE_1 = ["1a", "1b", "1c", "1d", "1e", "1f"]
 
@@ -66,3 +67,14 @@ def share_alike(first, second):
     assert min(map(len, rows)) > 50
     distance = cdist(*rows, "chebyshev")
     return min((distance.min(axis=axis) < 0.01).mean() for axis in (0, 1))
+
+
+def stop_after(step, monkeypatch):
+    """Has every run stop, as on Ctrl-C, once that step is done."""
+    step_done = Journal.step_done
+
+    def interrupted(journal, own, *rest):
+        journal.stop_requested = own == step
+        step_done(journal, own, *rest)
+
+    monkeypatch.setattr(Journal, "step_done", interrupted)

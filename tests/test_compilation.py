@@ -6,7 +6,7 @@ from itertools import chain
 
 import pytest
 import torch
-from helpers import recipe_of, write_split
+from helpers import recipe_of, stop_after, write_split
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,7 +14,6 @@ from repro.data.coco import read_annotations
 from repro.data.plan import Plan
 from repro.engine.checkpoint import load_model
 from repro.engine.feed import on_device
-from repro.engine.journal import Journal
 from repro.engine.loader import Batches
 from repro.engine.predict import build_model
 from repro.engine.side import Setup, Source, copy_into, set_kernel_rules
@@ -167,13 +166,8 @@ def test_a_compiled_run_that_is_resumed_ends_as_an_eager_one(impl, command, monk
     monkeypatch.setattr(Setup, "pixels_per_pass", 2 * 96 * 128)
     train = f"train --data data --profile smoke --recipe paper --row 1c --impl {impl} --json"
     train += " --set train.batch=4 --set train.steps=8"
-    eager, step_done = command(train, "--compile off --out eager").json, Journal.step_done
-
-    def interrupted(journal, step, *rest):
-        journal.stop_requested = step == 3
-        step_done(journal, step, *rest)
-
-    monkeypatch.setattr(Journal, "step_done", interrupted)
+    eager = command(train, "--compile off --out eager").json
+    stop_after(3, monkeypatch)
     assert command(train, "--compile on").status == 130
     compiled = command(train, "--compile on").json
     assert counters["stats"]["unique_graphs"] > 0

@@ -8,10 +8,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import write_dataset
+from helpers import stop_after, write_dataset
 
 from repro.engine.checkpoint import load_model
-from repro.engine.journal import Journal
 from repro.harness import experiment
 from repro.runs.implementations import IMPLEMENTATIONS, Implementation
 from repro.runs.record import read_log, read_record
@@ -109,13 +108,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(impl
 def test_an_interrupted_run_resumes_to_the_very_same_weights(impl, command, monkeypatch):
     train = f"train --profile smoke --set train.steps=6 --set train.batch=4 --set train.warmup_steps=5 --impl {impl}"
     undisturbed = command(train, "--json --out a").json
-    step_done = Journal.step_done
-
-    def interrupted(journal, step, *rest):
-        journal.stop_requested = step == 2
-        step_done(journal, step, *rest)
-
-    monkeypatch.setattr(Journal, "step_done", interrupted)
+    stop_after(2, monkeypatch)
     assert command(train, "--out b").status == 130
     resumed = command(train, "--json --out b").json
 

@@ -1,5 +1,6 @@
 """Files written by released versions. They are never regenerated: a change of format needs a migration."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from repro.engine.checkpoint import load_model
 from repro.errors import InputError
 from repro.harness.predict import Predictor
 from repro.metrics.summary import summarise
+from repro.report.finding import read_finding
 from repro.runs.record import read_log, read_record
 
 RUN = Path(__file__).parent / "stored" / "format-1"
@@ -35,3 +37,13 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / "record.json").write_text('{"format": 2}')
     with pytest.raises(InputError, match="newer fpn-repro"):
         read_record(tmp_path)
+
+
+def test_a_gate_reference_of_format_1_is_still_checked_against(command):
+    checks = command("gate check --json --band 100 --margin 5", RUN.parent / "gate-1/gate.json").json["checks"]
+    assert [check["level"] for check in checks] == ["fixed weights", "fixed weights", "short training"]
+
+
+def test_a_finding_of_format_1_opens_whole():
+    file = RUN.parent / "format-1.finding.json"
+    assert read_finding(file).model_dump(mode="json") == json.loads(file.read_text())

@@ -50,6 +50,10 @@ class MMDetection:
         self.model = MODELS.build(mmengine.ConfigDict(self.model_config)).to(setup.device)
         self.model.init_weights = lambda: None  # the job decides the starting weights
         tune(self.model, setup)
+        if self.compiled_operators and setup.recipe.has_roi_head:
+            # mmcv's RoIAlign would read a channels-last map as if it were contiguous, and say nothing.
+            for layer in self.model.roi_head.bbox_roi_extractor.roi_layers:
+                layer.register_forward_pre_hook(lambda _, given: (given[0].contiguous(), given[1]))
 
     def tensors(self) -> dict[str, Tensor]:
         state = self.model.state_dict(keep_vars=True)

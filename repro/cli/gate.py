@@ -55,7 +55,7 @@ def record(
 def check(
     options: "Options",
     file: Annotated[
-        Path | None, typer.Argument(help="The reference. With --against, it gives the set-up only.")
+        Path | None, typer.Argument(help="The reference. [default: the project's own, or none with --against]")
     ] = None,
     against: Annotated[str | None, typer.Option(help="A git revision of this code, to measure now as well.")] = None,
     level: Annotated[Literal["fixed", "training", "all"], typer.Option(help="fixed takes seconds.")] = "all",
@@ -70,11 +70,14 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Exits 0 for pass, 1 for fail and 3 for inconclusive. Flags that are not given are the reference's."""
+    from repro.files import RESOURCES
     from repro.harness.gate import commands
     from repro.report.gate import EXIT_STATUS
     from repro.runs.progress import messages
 
     rules, out = commands.Rules(level, margin, band, seeds), options.out or Path("outputs/gate")
+    if not (file or against or truth) and (own := RESOURCES / "results/gate/faster.json").exists():
+        file = own
     if (files := _both(truth, results)) and file and not against:
         outcome = commands.check_results(file, *files, rules, out)
     elif not files and (file or against):
