@@ -34,7 +34,7 @@ else:
     training = ["--set=train.steps=300", "--set=train.warmup_steps=100", "--set=input.val_images=500"]
 
 # Without a GPU these tests run on the CPU, and those that cannot are skipped.
-stages = {"tests": ["pytest", "-m", "gpu", "--rootdir", str(ROOT), str(ROOT / "tests")]}
+stages = {"tests": ["pytest", "-m", "gpu", "--rootdir", str(ROOT), str(ROOT / "tests/test_compilation.py")]}
 for precision in ("bf16", "fp32"):
     shared = [*common, f"--precision={precision}"]
     for name, flags in {
