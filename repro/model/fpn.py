@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.model.convolution import Conv
+from repro.model.convolution import Conv, eager_on_cpu
 from repro.model.patches import Window, scaled, upsampled
 from repro.recipe import TOP_LEVEL
 
@@ -46,9 +46,12 @@ class FPN(nn.Module):
     def patches(self, features: Maps, cells: dict[int, Tensor]) -> dict[int, Tensor]:
         """What `cut_patches(self(features), cells)` gives, without computing the rest of the pyramid.
 
-        3x3 cells of Pk need only 5x5 cells of Mk. The two finest Mk, which are the largest, are never built whole.
+        3x3 cells of Pk need only 5x5 cells of Mk. The finest Mk, and on a CPU the next too, is never built whole.
         """
-        merged, patches = self._merged(features, down_to=self.finest + 2), {}
+        # With fixed shapes, the spare slots would outweigh the second saving. PyTorch 2.11 also compiles the
+        # gradient of a patch of a patch wrongly.
+        unbuilt = 2 if eager_on_cpu(features[self.finest]) else 1
+        merged, patches = self._merged(features, down_to=self.finest + unbuilt), {}
         for level, centres in cells.items():
             source, spacing = (level, 1) if level <= TOP_LEVEL else (TOP_LEVEL, 2)
             centres, radius = scaled(centres, spacing), spacing + 1
@@ -64,7 +67,9 @@ class FPN(nn.Module):
             return window.take(merged[level])
         if str(level) in self.lateral:
             terms.append(cast(Conv, self.lateral[str(level)]).on_patches(window.take(features[level])))
-        if self._descends_to(level):
+        if self._descends_to(level) and level + 1 in merged:
+            terms.append(window.parents().take(merged[level + 1]))
+        elif self._descends_to(level):
             coarse = self._merged_around(features, merged, level + 1, scaled(centres, 0.5), (radius + 1) // 2)
             terms.append(upsampled(coarse, centres, radius))
         return reduce(torch.add, terms)

@@ -21,6 +21,10 @@ class Window(NamedTuple):
         steps = torch.arange(-radius, radius + 1, device=cells.device)
         return cls(image, row + steps[:, None], column + steps)
 
+    def parents(self) -> "Window":
+        """The cells of the next coarser map that nearest-neighbour upsampling copies into these."""
+        return Window(self.image, self.row // 2, self.column // 2)
+
     def inside(self, feature: Tensor) -> Tensor:
         """[S, side, side, 1] Zero where a convolution over `feature` would read its padding, and one elsewhere."""
         height, width = feature.shape[-2:]
@@ -41,9 +45,9 @@ def scaled(cells: Tensor, factor: float) -> Tensor:
 
 def upsampled(coarse: Tensor, cells: Tensor, radius: int) -> Tensor:
     """[S, side, side, C] Patches around `cells`, by nearest neighbour from the `coarse` ones around their parents."""
-    _, row, column = Window.around(cells % 2, radius)
+    _, row, column = Window.around(cells % 2, radius).parents()
     own, middle = torch.arange(len(cells), device=cells.device)[:, None, None], coarse.shape[1] // 2
-    return Window(own, middle + row // 2, middle + column // 2).take(coarse.permute(0, 3, 1, 2))
+    return Window(own, middle + row, middle + column).take(coarse.permute(0, 3, 1, 2))
 
 
 def cut_patches(features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[int, Tensor]:
