@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from repro.data.coco import read_annotations
 from repro.data.plan import Plan
+from repro.engine import train
 from repro.engine.checkpoint import load_model
 from repro.engine.feed import on_device
 from repro.engine.loader import Batches
@@ -147,7 +148,12 @@ def test_compiled_equals_eager(row, backend, tmp_path):
             device=DEVICE,
             precision="fp64" if backend == "aot_eager" else "fp32",
         )
-        losses = (torch.compile(model, backend=backend, dynamic=False) if compiled else model)(batch)
+        network = model
+        if compiled and backend == "inductor":
+            network = train.compiled(model, Setup(model.recipe, 2, device=DEVICE))
+        elif compiled:
+            network = torch.compile(model, backend=backend, dynamic=False)
+        losses = network(batch)
         sum(losses.values()).backward()
         results.append({name: one.grad for name, one in model.named_parameters() if one.requires_grad} | losses)
     for name, expected in results[0].items():
@@ -164,12 +170,12 @@ def test_a_compiled_run_that_is_resumed_ends_as_an_eager_one(impl, command, monk
     for name in ("train2017", "val2017"):
         write_split(tmp_path / "data", IMAGES, name)
     monkeypatch.setattr(Setup, "pixels_per_pass", 2 * 96 * 128)
-    train = f"train --data data --profile smoke --recipe paper --row 1c --impl {impl} --json"
-    train += " --set train.batch=4 --set train.steps=8"
-    eager = command(train, "--compile off --out eager").json
+    flags = f"train --data data --profile smoke --recipe paper --row 1c --impl {impl} --json"
+    flags += " --set train.batch=4 --set train.steps=8"
+    eager = command(flags, "--compile off --out eager").json
     stop_after(3, monkeypatch)
-    assert command(train, "--compile on").status == 130
-    compiled = command(train, "--compile on").json
+    assert command(flags, "--compile on").status == 130
+    compiled = command(flags, "--compile on").json
     assert counters["stats"]["unique_graphs"] > 0
     torch.testing.assert_close(*(load_model(run["weights"])[1].weights for run in (eager, compiled)), rtol=0, atol=1e-5)
 
@@ -187,9 +193,9 @@ def test_parity_on_this_device(launched):
 def test_two_compiled_ranks_follow_one_eager_one(tmp_path):
     for name in ("train2017", "val2017"):
         write_split(tmp_path / "data", IMAGES, name)
-    train = "-m repro train --data data --profile smoke --recipe paper --row 1c --set train.batch=4 --set train.steps=6"
+    flags = "-m repro train --data data --profile smoke --recipe paper --row 1c --set train.batch=4 --set train.steps=6"
     losses = []
-    for out, flags in {"one": "--compile off", "two": "--compile on --nproc 2"}.items():
-        subprocess.run([sys.executable, *train.split(), *flags.split(), "--out", out], cwd=tmp_path, check=True)
+    for out, own in {"one": "--compile off", "two": "--compile on --nproc 2"}.items():
+        subprocess.run([sys.executable, *flags.split(), *own.split(), "--out", out], cwd=tmp_path, check=True)
         losses.append([sum(entry["losses"].values()) for entry in read_log(next(tmp_path.glob(f"{out}/runs/*")))])
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)

@@ -62,7 +62,15 @@ def _network(model: Detector, setup: Setup) -> Any:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.grad = torch.zeros_like(parameter)
-    return torch.compile(network, dynamic=False, mode="reduce-overhead" if setup.on_cuda else None)
+    return compiled(network, setup)
+
+
+def compiled(network: nn.Module, setup: Setup) -> Any:
+    options: dict[str, Any] = {"triton.cudagraphs": setup.on_cuda}
+    # When it fuses the scatters behind the patches, PyTorch 2.11 gets their gradient wrong. 2.14 does not.
+    if torch.__version__ < "2.14":
+        options["max_fusion_size"] = 1
+    return torch.compile(network, dynamic=False, options=options)
 
 
 def _sgd(model: nn.Module, settings: Train) -> torch.optim.SGD:

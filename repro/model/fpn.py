@@ -48,8 +48,7 @@ class FPN(nn.Module):
 
         3x3 cells of Pk need only 5x5 cells of Mk. The finest Mk, and on a CPU the next too, is never built whole.
         """
-        # With fixed shapes, the spare slots would outweigh the second saving. PyTorch 2.11 also compiles the
-        # gradient of a patch of a patch wrongly.
+        # With fixed shapes, the spare slots would outweigh the second saving.
         unbuilt = 2 if eager_on_cpu(features[self.finest]) else 1
         merged, patches = self._merged(features, down_to=self.finest + unbuilt), {}
         for level, centres in cells.items():
