@@ -101,6 +101,9 @@ class Catalog:
             raise unknown("row", name, self.rows)
         return self.rows[name]
 
+    def table_of(self, name: str) -> int | str:
+        return self.row(name).table or name
+
     def is_rpn(self, name: str) -> bool:
         row = self.row(name)
         return self.is_rpn(row.same_as) if row.same_as else row.task == "rpn"

@@ -12,8 +12,8 @@ from repro.files import write_text
 from repro.harness import experiment, parity, race, single
 from repro.harness.gate import measure
 from repro.report import page, plots
+from repro.runs.attempt import do_job
 from repro.runs.job import JOB
-from repro.runs.worker import do_job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,7 +36,7 @@ def launched(monkeypatch):
     """Does jobs in this process, which saves importing PyTorch for each and lets a test plant faults."""
     jobs = []
 
-    def launch(launches):
+    def launch(launches, _kept=None):
         outcomes = []
         for _, job, folder in launches:
             jobs.append(job)

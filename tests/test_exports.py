@@ -417,3 +417,12 @@ def test_an_images_answer_does_not_depend_on_its_neighbours(row, root, command, 
         monkeypatch.setattr(Setup, "pixels_per_pass", 1)
     torch.testing.assert_close(found[0].images, found[1].images)
     torch.testing.assert_close(found[0].scores, found[1].scores, rtol=0, atol=1e-5)
+
+
+def test_without_images_or_their_sizes_boxes_still_count_as_trainable(command, tmp_path):
+    content = coco_file([(60, 80, [(5, 5, 30, 20), (9, 9, 0.5, 4), (-9, -9, 5, 5)])])
+    del content["images"][0]["width"]
+    [counts] = (
+        command("data check --no-images --json", write_json(tmp_path / "a.json", content)).json["splits"].values()
+    )
+    assert (counts["trainable"], counts["dropped"]) == (1, 2)

@@ -15,6 +15,7 @@ from scipy import stats
 from repro.data.coco import read_annotations, read_results
 from repro.harness.gate import judge, reference
 from repro.harness.gate.measure import measure_results
+from repro.harness.gate.reference import code_digests
 from repro.metrics.by_image import weighted_precision, weighted_recall
 from repro.metrics.coco import Precision
 from repro.metrics.recall import BestPairRecall
@@ -79,9 +80,12 @@ def test_weighting_images_gives_the_scores_of_repeating_them(seed, tmp_path):
         truth, results = scene_files(tmp_path, 12, repeats)
         return (split := read_annotations(truth)), read_results(results, split)
 
-    counts = np.random.default_rng(seed).integers(0, 4, 12)
-    assert weighted_precision(*read(None))(counts) == pytest.approx(Precision(*read(counts)).scores()["AP"])
-    assert weighted_recall(*read(None))(counts) == pytest.approx(BestPairRecall(*read(counts)).average(1000))
+    counts = np.random.default_rng(seed).integers(0, 4, (3, 12))
+    counts[2, 1:], counts[2, 0] = 0, 2
+    precisions = [Precision(*read(one)).scores()["AP"] for one in counts]
+    recalls = [BestPairRecall(*read(one)).average(1000) for one in counts]
+    assert weighted_precision(*read(None))(counts) == pytest.approx(precisions)
+    assert weighted_recall(*read(None))(counts) == pytest.approx(recalls)
 
 
 @pytest.mark.parametrize("task", ["rpn", "faster"])
@@ -213,3 +217,15 @@ def test_against_a_revision_leaves_the_working_tree_alone(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, "in repro/model/fpn.py." in result.stdout) == (1, True), result.stderr
     assert reference.git("diff", "--name-only", folder=tmp_path) == "repro/model/fpn.py"
+
+
+def test_only_the_best_100_of_a_class_count_in_a_resample(tmp_path):
+    truth = read_annotations(write_json(tmp_path / "a.json", coco_file([(200, 200, [(0, 0, 9, 9), (50, 50, 9, 9)])])))
+    boxes = [[100, 100, 9, 9]] * 99 + [[0, 0, 9, 9], [50, 50, 9, 9]]
+    results = [{"image_id": 1, "category_id": 1, "bbox": box, "score": -rank} for rank, box in enumerate(boxes)]
+    found = read_results(write_json(tmp_path / "b.json", results), truth)
+    assert weighted_precision(truth, found)(np.array([[1]])) == pytest.approx([51 / 101])
+
+
+def test_a_reference_of_the_baseline_watches_the_baselines_code():
+    assert "baselines/mmdetection/config.py" in code_digests("mmdet").keys() - code_digests("repro").keys()

@@ -8,10 +8,15 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 from helpers import coco_file, write_json
 
 from repro.engine.checkpoint import load_model
+from repro.harness.experiment import Experiment
+from repro.harness.options import Options
+from repro.runs.launcher import KeptWorker, Launch, launch
 from repro.runs.record import read_log
 
 TRAIN = "-m repro train --profile smoke --row 1b --out . --json --set train.steps=300"
@@ -61,3 +66,22 @@ def test_quick_commands_import_nothing_heavy(arguments, needed, heavy, tmp_path)
     lines = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.split("|")[-1].strip() for line in lines}
     assert (needed in imported, heavy & imported) == (True, set())
+
+
+def test_one_worker_does_job_after_job_as_new_ones_would_and_is_replaced_if_it_fails(tmp_path):
+    experiment = Experiment(Options(profile="smoke", out=tmp_path), ["joint"])
+    recipe = experiment.catalog.recipe("joint")
+    ours, theirs = (experiment.job(impl, "train", recipe, 0) for impl in ("repro", "mmdet"))
+    broken = ours.model_copy(update={"start_from": tmp_path / "missing"})
+    workers, errors = [], []
+    with KeptWorker() as kept:
+        for number, job in enumerate([ours, theirs, ours, broken, theirs]):
+            errors.append(bool(launch([Launch("run", job, tmp_path / str(number))], kept)[0].error))
+            workers.append([one.pid for one in psutil.Process().children() if "repro.runs.worker" in one.cmdline()])
+
+    assert errors == [False, False, False, True, False]
+    assert workers[0] == workers[1] == workers[2] != workers[4] != workers[3] == []
+    assert not psutil.pid_exists(*workers[4])
+    for first_job, later_job in ("02", "41"):
+        weights = [load_model(tmp_path / name / "weights.safetensors")[1].weights for name in (first_job, later_job)]
+        torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -12,7 +12,7 @@ from repro.errors import RunError
 from repro.harness import race
 from repro.harness.options import Options
 from repro.runs.job import Outcome
-from repro.runs.launcher import scratch_folder
+from repro.runs.scratch import scratch_folder
 
 BUILT = library_file()  # before the tests get a cache of their own
 SMOKE = "throughput --profile smoke --shape 64x96 --steps 1 --json --out out"

@@ -1,5 +1,7 @@
 """Thin commands: parse, call a harness, print. Each imports its harness late, so that `--help` is quick."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -24,6 +26,9 @@ for name, group in {"anchors": anchors, "gate": gate, "data": data}.items():
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as orderly as Ctrl-C
+    # A command makes many objects and few cycles, and there is no use in looking for any as it exits.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         if cluster.size() == 1:
             app(prog_name="fpn-repro")

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from repro.collector import collector_paused
 from repro.data.cache import cached, stamps
 from repro.data.problems import Problem, Problems
-from repro.data.records import AnnotationFile, Category, Id, Result, collector_paused, read_records
+from repro.data.records import AnnotationFile, Category, Id, Result, read_records
 from repro.data.split import Array, Detections, Split
 from repro.errors import InputError
 
@@ -73,7 +74,8 @@ def read_results(path: Path, truth: Split, *, proposals: bool = False) -> Detect
     else:
         labels = _positions([one.category_id for one in results], class_ids, "category", path, problems)
     problems.raise_errors()
-    return Detections.in_order(images, _boxes(results), np.array([one.score for one in results]), labels)
+    scores = np.fromiter(map(attrgetter("score"), results), np.float64, len(results))
+    return Detections.in_order(images, _boxes(results), scores, labels)
 
 
 def _as_arrays(content: AnnotationFile, path: Path, problems: Problems) -> dict[str, Array]:
@@ -115,9 +117,8 @@ def _parents(categories: Sequence[Category]) -> Array:
 
 
 def _boxes(records: Sequence[Any]) -> Array:
-    return np.fromiter(chain.from_iterable(map(attrgetter("bbox"), records)), np.float64, 4 * len(records)).reshape(
-        -1, 4
-    )
+    numbers = chain.from_iterable(map(attrgetter("bbox"), records))
+    return np.fromiter(numbers, np.float64, 4 * len(records)).reshape(-1, 4)
 
 
 def _id_order(id_: Id) -> tuple[int, str]:

@@ -1,8 +1,5 @@
 """The records of COCO files, with only the fields that are used. Everything else in them is skipped unread."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -52,18 +49,6 @@ class Result(Struct, gc=False):
     bbox: tuple[Number, Number, Number, Number]
     score: Number
     category_id: Id | None = None
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Records hold no cycles, and looking for some among a million of them takes a fifth of the reading."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def read_records(path: Path, schema: type[Content], problems: Problems) -> Content | None:

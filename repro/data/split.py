@@ -78,7 +78,8 @@ class Split(_Arrays):
     def trainable(self) -> Array:
         """[G] False for crowds, and for boxes under a pixel or wholly outside their image."""
         start, side = self.xywh[:, :2], self.xywh[:, 2:]
-        visible = np.minimum(start + side, self.sizes[self.images, ::-1]) - np.maximum(start, 0)
+        frame = np.where(self.sizes, self.sizes, np.inf)[self.images, ::-1]  # a size that is not yet known is 0 by 0
+        visible = np.minimum(start + side, frame) - np.maximum(start, 0)
         return ~self.crowd & (side >= 1).all(axis=1) & (visible > 1e-2).all(axis=1)
 
     def objects(self, image: int) -> tuple[Array, Array]:
@@ -136,11 +137,13 @@ class Detections(_Arrays):
     def in_order(cls, images: Array, xywh: Array, scores: Array, labels: Array) -> Self:
         # Complex numbers sort by their real part first, and this sort is quick on runs that are in order already.
         order = np.argsort(images - 1j * scores.astype(np.float64), kind="stable")
-        return cls(images[order], xywh[order], scores[order], labels[order].astype(np.int64))
+        return cls(images[order], xywh.take(order, axis=0), scores[order], labels[order].astype(np.int64))
 
     def best(self, count: int) -> Self:
         """Of each image."""
-        kept = np.arange(len(self.images)) - np.searchsorted(self.images, self.images) < count
+        return self.subset(np.arange(len(self.images)) - np.searchsorted(self.images, self.images) < count)
+
+    def subset(self, kept: Array) -> Self:
         return type(self)(self.images[kept], self.xywh[kept], self.scores[kept], self.labels[kept])
 
     def of_image(self, image: int) -> Found:

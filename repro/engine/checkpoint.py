@@ -4,16 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from repro.engine.card import FORMAT, ModelCard, load_card
 from repro.errors import InputError, listing
 from repro.files import atomic
-from repro.recipe import Recipe
 
-FORMAT = 1
 _MOMENTUM = "momentum/"
 
 
@@ -27,35 +25,11 @@ class State(NamedTuple):
         return all(values.isfinite().all() for values in self.weights.values())
 
 
-class ModelCard(BaseModel, frozen=True):
-    """What is needed, beside the weights, to use a model."""
-
-    recipe: Recipe
-    classes: list[str]
-    class_ids: list[str]  # as JSON text
-
-
 def save_model(path: Path, card: ModelCard, state: State) -> None:
     tensors = state.weights | {_MOMENTUM + name: values for name, values in state.momentum.items()}
     metadata = {"fpn_repro_format": str(FORMAT), "card": card.model_dump_json(), "step": str(state.step)}
     with atomic(path) as partial:
         save_file({name: values.detach().cpu().contiguous() for name, values in tensors.items()}, partial, metadata)
-
-
-def load_card(path: Path) -> ModelCard:
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-        if int(metadata["fpn_repro_format"]) > FORMAT:
-            raise InputError(f"{path} was written by a newer fpn-repro. Upgrade to open it.")
-        return ModelCard.model_validate_json(metadata["card"])
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error}.") from error
-    except (SafetensorError, KeyError, ValueError) as error:
-        raise InputError(
-            f"{path} is damaged, or is not a model file of fpn-repro. "
-            "`fpn-repro weights import` converts MMDetection's."
-        ) from error
 
 
 def load_model(path: Path) -> tuple[ModelCard, State]:

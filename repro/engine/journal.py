@@ -11,7 +11,8 @@ from typing import TypeVar
 from safetensors import SafetensorError
 
 from repro.engine import ranks
-from repro.engine.checkpoint import ModelCard, State, load_model, save_model
+from repro.engine.card import ModelCard
+from repro.engine.checkpoint import State, load_model, save_model
 from repro.errors import DivergedError, RunError, listing
 from repro.files import write_text
 

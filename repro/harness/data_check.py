@@ -53,7 +53,7 @@ def check_data(source: DataSource, *, images: bool, plots: Path | None) -> DataC
             checked[name] = survey.check_images(name, split, rescale=source.rescale, decode=True)
             splits[name] = split = checked[name].split
         survey.check_boxes(name, split)
-        if name == layout.train and split.sizes.all() and not split.trainable.any():
+        if name == layout.train and not split.trainable.any():
             problems.add("error", file, "no training box: there are none, or all are crowds or empty", 1)
         what = f"images with more objects of a class than the {DETECTIONS_CAP} detections that AP counts"
         problems.add("warning", file, what, split.files[beyond_the_cap(split)].tolist())

@@ -14,7 +14,8 @@ from baselines.mmdetection.names import our_name, their_name
 from repro.catalog import Catalog
 from repro.data.layouts import DataSource, find_layout
 from repro.data.survey import Survey
-from repro.engine.checkpoint import ModelCard, State, check_fit, load_model, save_model
+from repro.engine.card import ModelCard
+from repro.engine.checkpoint import State, check_fit, load_model, save_model
 from repro.engine.foreign import read_foreign
 from repro.errors import InputError, listing
 from repro.files import atomic

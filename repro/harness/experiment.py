@@ -20,9 +20,9 @@ from repro.harness.options import Options
 from repro.metrics.summary import Summary, scorer_version, summarise
 from repro.recipe import Recipe
 from repro.runs.imagenet import backbone_file
-from repro.runs.implementations import implementation, timed_implementation
-from repro.runs.job import JOB, PREDICTIONS, WEIGHTS, Action, Job, proposals_file
-from repro.runs.launcher import Launch, launch
+from repro.runs.implementations import implementation
+from repro.runs.job import JOB, PREDICTIONS, WEIGHTS, Action, Job, Timing, proposals_file
+from repro.runs.launcher import KeptWorker, Launch, launch
 from repro.runs.progress import duration, messages
 from repro.runs.record import Context, Record, read_log, read_record
 
@@ -92,8 +92,10 @@ class Experiment:
         pays = self.device != "cpu" and recipe.input.canvas_aspects is not None and recipe.train.steps >= 10_000
         return {"on": True, "off": False, "auto": pays}[self.options.compile]
 
-    def job(self, impl: str, action: Action, recipe: Recipe, seed: int, **more: Any) -> Job:
-        (timed_implementation if "timing" in more else implementation)(impl).caveat(recipe)
+    def job(
+        self, impl: str, action: Action, recipe: Recipe, seed: int, timing: Timing | None = None, **more: Any
+    ) -> Job:
+        implementation(impl, only_timed=bool(timing)).caveat(recipe)
         settings: dict[str, Any] = {
             "device": self.device,
             "precision": self.options.precision,
@@ -105,14 +107,15 @@ class Experiment:
             "compiled": action == "train" and self.compiles(recipe),
             "tensorboard": self.options.tensorboard,
         }
-        return Job(impl=impl, action=action, recipe=recipe, seed=seed, **settings | more)
+        return Job(impl=impl, action=action, recipe=recipe, seed=seed, timing=timing, **settings | more)
 
     def run(self, row_name: str, impl: str, seed: int) -> Run:
         """The run that answers a row, with those that it needs. Nothing is started."""
         row = self.catalog.row(row_name)
         if row.same_as:
             return self.run(row.same_as, impl, seed)
-        needs, links = [], {}
+        needs: list[Run] = []
+        links: dict[str, Any] = {}
         if row.start_from:
             needs.append(self.run(row.start_from, impl, seed))
             links["start_from"] = needs[-1].folder / WEIGHTS
@@ -154,13 +157,13 @@ class Experiment:
         if context.profile != "full":
             messages.print("For the paper's scale, add --profile full --data COCO_FOLDER on a machine with GPUs.")
 
-    def complete(self, run: Run) -> Record:
+    def complete(self, run: Run, worker: KeptWorker | None = None) -> Record:
         """The record of `run`, which is done first if need be, after the runs that it needs."""
         if run.folder in self._failed:  # several rows may need it, and it would only fail again
             raise RunError(f"{run.label} has failed.")
         if not run.finished():
             for needed in run.needs:
-                self.complete(needed)
+                self.complete(needed, worker)
         run.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(run.folder / "lock")
         try:
@@ -169,20 +172,20 @@ class Experiment:
         except Timeout:
             messages.print(f"Waiting for another command, which is working on {run.label}.")
         with lock:
-            record = run.finished() or self._execute(run)
+            record = run.finished() or self._execute(run, worker)
             if record.summary and record.summary.scorer != scorer_version(self.options.scorer):
                 record = record.model_copy(update={"summary": self._score(run)})
                 record.save(run.folder)
         return record
 
-    def _execute(self, run: Run) -> Record:
+    def _execute(self, run: Run, worker: KeptWorker | None) -> Record:
         for older in sorted(run.folder.parent.glob(f"*-{run.spec}-*/{JOB}")):
             if older.parent != run.folder and older.parent.name.startswith(f"{run.row}-"):
                 messages.print(
                     f"The code has changed since {older.parent.name}. That run is kept and not used; "
                     f"to use it or carry on with it, add --resume {older.parent.name}"
                 )
-        [outcome] = launch([Launch(run.label, run.job, run.folder)])
+        [outcome] = launch([Launch(run.label, run.job, run.folder)], worker)
         has_predictions = not outcome.error and run.job.action == "train"
         own_row = self.catalog.custom.rows.get(run.row)
         record = Record(
@@ -237,4 +240,4 @@ class Experiment:
         per_step = self.catalog.profile.seconds_per_step[recipe.task]
         images = len(self.dataset.val) + len(self.dataset.train) * (run.job.action == "propose")
         steps = recipe.train.steps * (run.job.action == "train")
-        return 5 + per_step * (steps + images / recipe.train.batch)
+        return 1 + per_step * (steps + images / recipe.train.batch)

@@ -23,7 +23,8 @@ from repro.report.grid import Grid
 from repro.runs.environment import describe_environment
 from repro.runs.implementations import implementation
 from repro.runs.job import TRACE
-from repro.runs.launcher import Launch, launch, scratch_folder
+from repro.runs.launcher import Launch, launch
+from repro.runs.scratch import scratch_folder
 
 TOLERANCE = 1e-4
 STAGES = (
@@ -119,7 +120,7 @@ def _check_row(experiment: Experiment, row: str) -> Parity:
     recipe, folder = experiment.catalog.recipe(row), experiment.out / row
     seed = max(range(8), key=lambda one: _kinds_of_flip(Plan(experiment.dataset.train, recipe, one)))
     proposals = folder if recipe.task == "fast" else None
-    common = {"proposals": proposals, "nproc": 1}
+    common: dict[str, Any] = {"proposals": proposals, "nproc": 1}
     try:
         theirs = experiment.job("mmdet", "trace", recipe, seed, **common, replay=folder / "repro" / TRACE)
     except UnsupportedError as error:

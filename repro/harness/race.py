@@ -16,7 +16,7 @@ from repro.harness.experiment import Experiment
 from repro.harness.options import Options
 from repro.recipe import Recipe
 from repro.report.speeds import Speed
-from repro.runs.implementations import timed_implementation
+from repro.runs.implementations import implementation
 from repro.runs.job import Timing
 from repro.runs.launcher import Launch, launch
 from repro.runs.progress import messages
@@ -70,8 +70,9 @@ class Race:
             raise InputError("mmcv's operators are not built. Run `tox -e mmcv-ops`.")
         chosen = list(dict.fromkeys(impls)) or ["repro", "mmdet-stock", "mmdet-tuned", *self._also_applies()]
         for impl in chosen:
-            timed_implementation(CONTENDERS[impl][0]).check_installed()
-            timed_implementation(CONTENDERS[impl][0]).caveat(self.recipe)
+            side = implementation(CONTENDERS[impl][0], only_timed=True)
+            side.check_installed()
+            side.caveat(self.recipe)
         return chosen
 
     def run(self, impls: Sequence[str], devices: int, repeats: int) -> list[Speed]:
@@ -96,7 +97,7 @@ class Race:
 
     def _also_applies(self) -> list[str]:
         try:
-            timed_implementation("torchvision").caveat(self.recipe)
+            implementation("torchvision", only_timed=True).caveat(self.recipe)
         except UnsupportedError:
             return []
         return ["torchvision"] if self.experiment.options.ranks == 1 else []

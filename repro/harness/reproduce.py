@@ -1,7 +1,8 @@
 """Train the rows of the paper's tables on each side, and set the results beside the paper's."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ from repro.harness.options import Options
 from repro.report.comparison import Cell, Comparison, Line
 from repro.report.tables import write_tables
 from repro.runs.implementations import IMPLEMENTATIONS, implementation
+from repro.runs.launcher import KeptWorker
 from repro.runs.progress import messages
-from repro.runs.record import read_record
+from repro.runs.record import Record, read_record
 
 TABLE_1 = ("1c", "1a", "1b", "1d", "1e", "1f")  # the pyramid first: it is what people came for
 _SECONDS_BETWEEN_PLOTS = 300
@@ -55,45 +57,50 @@ def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds
         raise InputError("There is nothing to run.")
     experiment.announce([run for _, run in wanted])
 
-    tables = list(dict.fromkeys(experiment.catalog.row(row).table or row for row in rows))
-    failures, plotted = [], time.monotonic()
-    for row, run in wanted:
-        is_new = not run.finished()
-        try:
-            experiment.complete(run)
-        except RunError as error:  # one diverging row should not cost the others
-            messages.print(f"Failed: {error}")
-            failures.append(str(error))
-        if is_new and run is not wanted[-1][1]:
-            so_far = _compare(experiment, experiment.catalog.row(row).table or row, rows, seeds)
-            write_tables(so_far, experiment.out)
-            if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
-                _write_plots(so_far, experiment.out)
-                plotted = time.monotonic()
+    compare = partial(_compare, experiment, asked=rows, seeds=seeds)
+    failures = _complete_all(experiment, wanted, compare)
+    tables = {table: compare(table) for table in dict.fromkeys(map(experiment.catalog.table_of, rows))}
+    results = [
+        _result(tables[experiment.catalog.table_of(row)], row, run, record)
+        for row, run in wanted
+        if (record := run.finished())
+    ]
+    comparisons = list(tables.values())
+    return Reproduction(comparisons, results, failures, _write_everything(comparisons, experiment.out))
 
-    comparisons = {table: _compare(experiment, table, rows, seeds) for table in tables}
-    for comparison in comparisons.values():
-        write_tables(comparison, experiment.out)
-        _write_plots(comparison, experiment.out)
-    results = []
-    for row, run in wanted:
-        if (record := run.finished()) and record.summary:
-            comparison = comparisons[experiment.catalog.row(row).table or row]
-            identity = {
-                "table": comparison.table,
-                "row": comparison.short(row),
-                "impl": record.impl,
-                "seed": record.seed,
-            }
-            scores = {metric: record.summary.scores[metric] for metric in comparison.metrics}
-            results.append(identity | scores | {"data": record.context.data, "run": str(run.folder)})
-    return Reproduction(list(comparisons.values()), results, failures, _write_report(experiment.out))
+
+def _complete_all(
+    experiment: Experiment, wanted: Sequence[tuple[str, Run]], compare: Callable[[int | str], Comparison]
+) -> list[str]:
+    """Keeps the tables and plots up to date on the way, and returns the failures."""
+    failures, plotted = [], time.monotonic()
+    with KeptWorker() as worker:
+        for row, run in wanted:
+            is_new = not run.finished()
+            try:
+                experiment.complete(run, worker)
+            except RunError as error:  # one diverging row should not cost the others
+                messages.print(f"Failed: {error}")
+                failures.append(str(error))
+            if is_new and run is not wanted[-1][1]:
+                write_tables(so_far := compare(experiment.catalog.table_of(row)), experiment.out)
+                if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
+                    _write_plots(so_far, experiment.out)
+                    plotted = time.monotonic()
+    return failures
+
+
+def _result(comparison: Comparison, row: str, run: Run, record: Record) -> dict[str, Any]:
+    assert record.summary is not None
+    identity = {"table": comparison.table, "row": comparison.short(row), "impl": record.impl, "seed": record.seed}
+    scores = {metric: record.summary.scores[metric] for metric in comparison.metrics}
+    return identity | scores | {"data": record.context.data, "run": str(run.folder)}
 
 
 def _compare(experiment: Experiment, table: int | str, asked: Sequence[str], seeds: int) -> Comparison:
     """The whole table, with whatever this or an earlier command has finished under the same settings."""
     catalog = experiment.catalog
-    names = [name for name, row in catalog.rows.items() if (row.table or name) == table]
+    names = [name for name in catalog.rows if catalog.table_of(name) == table]
     lines = [
         Line(
             name,
@@ -123,13 +130,15 @@ def _cell(experiment: Experiment, row: str, impl: str, asked: bool, seeds: int) 
 
 
 # The plotting libraries take a second to import, and the first run need not wait for them.
-def _write_plots(comparison: Comparison, folder: Path) -> None:
+def _write_plots(comparison: Comparison, folder: Path) -> list[Path]:
     from repro.report.plots import write_plots
 
-    write_plots(comparison, folder)
+    return write_plots(comparison, folder)
 
 
-def _write_report(folder: Path) -> Path:
+def _write_everything(comparisons: Sequence[Comparison], folder: Path) -> Path:
     from repro.report.page import write_report
 
-    return write_report(folder, export=False)
+    for comparison in comparisons:
+        write_tables(comparison, folder)
+    return write_report(folder, plotted={one.contents: _write_plots(one, folder) for one in comparisons})

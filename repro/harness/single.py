@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from repro.data.dataset import open_validation
 from repro.data.split import Detections
+from repro.engine.card import ModelCard, load_card
 from repro.errors import InputError
 from repro.files import write_text
 from repro.harness.experiment import Experiment
@@ -14,10 +15,8 @@ from repro.metrics.recall import Scores
 from repro.metrics.summary import Summary, summarise
 from repro.runs.implementations import implementation
 from repro.runs.job import PREDICTIONS, WEIGHTS, Job
-from repro.runs.launcher import Launch, launch, scratch_folder
-
-if TYPE_CHECKING:
-    from repro.engine.checkpoint import ModelCard
+from repro.runs.launcher import KeptWorker, Launch, launch
+from repro.runs.scratch import scratch_folder
 
 
 class Trained(NamedTuple):
@@ -31,7 +30,8 @@ def train(options: Options, row: str, impl: str, seed: int) -> Trained:
     experiment = Experiment(options, [row])
     run = experiment.run(row, impl, seed)
     experiment.announce([run])
-    summary = experiment.complete(run).summary
+    with KeptWorker() as worker:
+        summary = experiment.complete(run, worker).summary
     assert summary is not None
     proposer = next((needed.job.start_from for needed in run.needs if needed.job.action == "propose"), None)
     return Trained(run.folder / WEIGHTS, proposer, summary.scores, experiment.dataset.name)
@@ -72,9 +72,7 @@ def evaluate(options: Options, weights: Path, proposer: Path | None, impl: str) 
     return data, summarise(split, found, proposals=not card.recipe.has_roi_head, scorer=options.scorer)
 
 
-def checked_cards(weights: Path, proposer: Path | None) -> "tuple[ModelCard, ModelCard | None]":
-    from repro.engine.checkpoint import load_card  # with PyTorch, which `train` leaves to its worker
-
+def checked_cards(weights: Path, proposer: Path | None) -> tuple[ModelCard, ModelCard | None]:
     card, proposer_card = load_card(weights), load_card(proposer) if proposer else None
     if card.recipe.task == "fast" and not (proposer_card and proposer_card.recipe.task == "rpn"):
         raise InputError(f"{weights} is a Fast R-CNN, which needs proposals. Name an RPN's weights with --proposer.")

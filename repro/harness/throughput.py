@@ -11,7 +11,7 @@ from repro.report.finding import Finding
 from repro.report.grid import Grid
 from repro.report.speeds import PAPER_GPUS, REPORTED_HOURS, Speed
 from repro.runs import cluster
-from repro.runs.launcher import scratch_folder
+from repro.runs.scratch import scratch_folder
 
 _TITLES = {"rpn": "RPN", "fast": "Fast R-CNN", "faster": "Faster R-CNN"}
 

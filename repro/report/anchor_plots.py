@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Rectangle
 
 from repro.data.images import read_image
 from repro.data.split import Array
@@ -125,10 +125,8 @@ def _colour(level: int) -> str:
 
 
 def _draw(axes: Axes, boxes: Array, colour: str, linewidth: float = 1.3) -> None:
-    for left, top, right, bottom in boxes.tolist():
-        axes.add_patch(
-            Rectangle((left, top), right - left, bottom - top, fill=False, color=colour, linewidth=linewidth)
-        )
+    outlines = boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+    axes.add_collection(PolyCollection(list(outlines), facecolors="none", edgecolors=colour, linewidths=linewidth))
 
 
 def _level_legend(figure: Figure, levels: Sequence[int]) -> None:

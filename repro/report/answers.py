@@ -15,8 +15,7 @@ def distinct_lines(tables: Sequence[Comparison]) -> Lines:
     by_runs: dict[frozenset[object], tuple[Comparison, Line]] = {}
     for table in tables:
         for line in table.lines:
-            folders = frozenset(folder for cell in line.cells.values() for _, folder in cell.runs.values())
-            by_runs.setdefault(folders, (table, line))
+            by_runs.setdefault(line.folders, (table, line))
     return list(by_runs.values())
 
 

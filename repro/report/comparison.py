@@ -3,6 +3,7 @@
 import csv
 import math
 import statistics
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -57,6 +58,10 @@ class Line:
     title: str
     cells: dict[str, Cell]  # by implementation
 
+    @property
+    def folders(self) -> frozenset[Path]:
+        return frozenset(folder for cell in self.cells.values() for _, folder in cell.runs.values())
+
 
 @dataclass
 class Comparison:
@@ -76,6 +81,12 @@ class Comparison:
     @property
     def headline(self) -> str:
         return "AR1000" if self.proposals else "AP"
+
+    @property
+    def contents(self) -> Hashable:
+        """Equal for comparisons that show the same."""
+        runs = [(line.row, line.title, folder) for line in self.lines for folder in line.folders]
+        return self.table, self.context.data, frozenset(runs)
 
     def short(self, row: str) -> str:
         """A row's name within its table: `c` for `1c`."""

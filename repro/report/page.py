@@ -3,6 +3,7 @@
 import base64
 import io
 import shlex
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,8 +36,9 @@ class Picture(NamedTuple):
     source: str  # a data URI
 
 
-def write_report(folder: Path, *, export: bool = True) -> Path:
-    """With `export`, each set-up's tables and plots are also written as files, under report/."""
+def write_report(folder: Path, plotted: Mapping[Hashable, list[Path]] | None = None) -> Path:
+    """`plotted` has the plots that the caller has just written, by the `contents` of their comparison. Without it,
+    each set-up's tables and plots are also written as files, under report/."""
     runs = gather.stored_runs(folder)
     setups = gather.comparisons(runs)
     findings = {file: read_finding(file) for file in sorted(folder.rglob(f"*{SUFFIX}"))}
@@ -55,7 +57,7 @@ def write_report(folder: Path, *, export: bool = True) -> Path:
             "How fast is each?": [*answers.speed(lines), *_answers(findings, "throughput")],
         },
         tables=[
-            _table(table, folder / "report" / f"{table.context.profile}-{name}" if export else None)
+            _table(table, _plots(table, folder / "report" / f"{table.context.profile}-{name}", plotted))
             for name, own in setups.items()
             for table in own
         ],
@@ -75,12 +77,16 @@ def _answers(findings: dict[Path, Finding], topic: str) -> list[str]:
     return [finding.answer for finding in findings.values() if finding.topic == topic]
 
 
-def _table(comparison: Comparison, export_to: Path | None) -> dict[str, Any]:
-    if export_to:
-        write_tables(comparison, export_to)
-        drawn = {file.stem: file.read_bytes() for file in write_plots(comparison, export_to)}
-    else:
-        drawn = {name: png_bytes(figure) for name, figure in draw_plots(comparison).items()}
+def _plots(comparison: Comparison, folder: Path, plotted: Mapping[Hashable, list[Path]] | None) -> dict[str, bytes]:
+    if plotted is None:
+        write_tables(comparison, folder)
+        plotted = {comparison.contents: write_plots(comparison, folder)}
+    if comparison.contents in plotted:
+        return {file.stem: file.read_bytes() for file in plotted[comparison.contents]}
+    return {name: png_bytes(figure) for name, figure in draw_plots(comparison).items()}
+
+
+def _table(comparison: Comparison, drawn: dict[str, bytes]) -> dict[str, Any]:
     plots = [Picture(name.replace("-", " "), _uri(content, "png")) for name, content in drawn.items()]
     setup = ", ".join(comparison.context.model_dump(include={"data", "recipe", "profile", "precision"}).values())
     return {"grid": as_grid(comparison), "setup": setup, "plots": plots, "samples": _samples(comparison)}

@@ -16,7 +16,7 @@ _SHARED_SOURCES = (
     "runs/work.py",
     *(f"data/{name}.py" for name in ("geometry", "images", "plan", "proposals", "split")),
 )
-_SHARED_ENGINE = ("checkpoint", "journal", "ranks", "side", "weights")
+_SHARED_ENGINE = ("card", "checkpoint", "journal", "ranks", "side", "weights")
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,13 @@ IMPLEMENTATIONS = {
     "mmdet": Implementation(
         "MMDetection",
         "baselines.mmdetection.side:MMDetection",
-        (Path(baselines.mmdetection.config.__file__).parent,),
+        (PACKAGE.parent / "baselines/mmdetection",),
         modules=("mmdet", "mmcv", "mmengine"),
         how_to_install='Run `pip install ".[mmdet]"` in the checkout, or leave it out with `--impl repro`.',
         caveat=baselines.mmdetection.config.caveat,
     ),
 }
+# With conventions of their own, their scores would not compare.
 _ONLY_TIMED = {
     "torchvision": Implementation(
         "torchvision",
@@ -62,11 +63,8 @@ _ONLY_TIMED = {
 }
 
 
-def timed_implementation(name: str) -> Implementation:
-    return _ONLY_TIMED.get(name) or implementation(name)
-
-
-def implementation(name: str) -> Implementation:
-    if name not in IMPLEMENTATIONS:
-        raise unknown("implementation", name, IMPLEMENTATIONS)
-    return IMPLEMENTATIONS[name]
+def implementation(name: str, *, only_timed: bool = False) -> Implementation:
+    known = IMPLEMENTATIONS | _ONLY_TIMED if only_timed else IMPLEMENTATIONS
+    if name not in known:
+        raise unknown("implementation", name, known)
+    return known[name]

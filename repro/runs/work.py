@@ -8,11 +8,13 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from repro.collector import collector_paused
 from repro.data.plan import Plan
 from repro.data.proposals import write_proposals
 from repro.data.split import Detections, Found
 from repro.engine import ranks
-from repro.engine.checkpoint import ModelCard, State, save_model
+from repro.engine.card import ModelCard
+from repro.engine.checkpoint import State, save_model
 from repro.engine.journal import Journal
 from repro.engine.side import Setup, Side, Source, copy_into, load_into, set_kernel_rules
 from repro.engine.trace import trace_side
@@ -20,7 +22,7 @@ from repro.engine.weights import starting_weights
 from repro.errors import DivergedError
 from repro.runs import job as names
 from repro.runs.curves import live_curves
-from repro.runs.implementations import timed_implementation
+from repro.runs.implementations import implementation
 from repro.runs.job import Job, proposals_file
 
 Report = Callable[[str, int, int], None]  # phase, done, total
@@ -39,7 +41,9 @@ class Work:
         choices = job.model_dump(include={"seed", "device", "precision", "variant", "compiled"})
         self.setup = Setup(job.recipe, len(split.classes), **choices, one_at_a_time=bool(job.timing), folder=folder)
         set_kernel_rules(self.setup)
-        self.side: Side = pkgutil.resolve_name(timed_implementation(job.impl).side)(self.setup)
+        with collector_paused():
+            side_class = pkgutil.resolve_name(implementation(job.impl, only_timed=bool(job.timing)).side)
+        self.side: Side = side_class(self.setup)
         self.journal = Journal(folder, self.card, self.setup.clock, job.checkpoint_seconds, self._files_of_step)
         self.journal.watchers.append(lambda done, _: report("training", done, job.recipe.train.steps))
 

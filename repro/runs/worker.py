@@ -1,90 +1,55 @@
-"""The process that does a job: `python -m repro.runs.worker FOLDER...`. It is the same for every side and rank."""
+"""The process that does jobs, for every side and rank: `python -m repro.runs.worker FOLDER...`.
 
+Given no folder, it reads them from standard input as lines of JSON. On standard output it reports each job's
+progress, and then an empty line.
+"""
+
+import gc
+import json
 import os
 import sys
-import traceback
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from filelock import FileLock
+from repro.collector import collector_paused
 
-from repro.engine import ranks
-from repro.errors import DivergedError, ReproError
-from repro.files import remove_partial_files, write_text
-from repro.runs import cluster, timing
-from repro.runs import job as names
-from repro.runs.environment import describe_environment
-from repro.runs.job import Job, Outcome
-from repro.runs.work import Report, Work
+with collector_paused():
+    import torch.distributed as dist
+
+    from repro.engine import ranks
+    from repro.files import write_text
+    from repro.runs.attempt import do_job
+    from repro.runs.job import OUTCOME, WORKER_OUTPUT
 
 
-def do_job(folder: Path, report: Report) -> Outcome:
-    try:
-        job = _on_own_device(Job.model_validate_json((folder / names.JOB).read_bytes()))
-        # The worker of a command that was killed may still be in its last step.
-        with FileLock(folder / "worker.lock") if ranks.rank() == 0 else nullcontext():
-            if ranks.rank() == 0:
-                remove_partial_files(folder)
-            ranks.wait_for_all()
-            work = Work(job, folder, report)
-            measured = timing.measure(work) if job.timing else getattr(work, job.action)()
-            ranks.wait_for_all()
-        environment = describe_environment(job.device, job.nproc) | work.side.environment()
-        return Outcome(environment=environment, measured=measured or {})
-    except DivergedError as error:
-        return Outcome(error=str(error), exit_status=error.exit_status)
-    except ReproError as error:
-        return Outcome(error=str(error), exit_status=error.exit_status, lone_rank=_lone_rank())
-    except Exception as error:
-        traceback.print_exc()
-        message = f"{type(error).__name__}: {error} (see {folder / names.WORKER_OUTPUT})"
-        return Outcome(error=message, exit_status=1, lone_rank=_lone_rank())
+def main(folders: Iterable[Path]) -> None:
+    channel = os.dup(sys.stdout.fileno())  # whatever libraries print goes to the log instead
 
-
-def _on_own_device(job: Job) -> Job:
-    if job.nproc > 1 and job.device == "cuda":
-        job = job.model_copy(update={"device": f"cuda:{os.environ['LOCAL_RANK']}"})
-    if job.device.startswith("cuda:"):
-        torch.cuda.set_device(job.device)
-    if job.nproc > 1 and not dist.is_initialized():
-        backend = "gloo" if job.device == "cpu" else "cpu:gloo,cuda:nccl"
-        store = cluster.store(os.environ.get(cluster.LAUNCH, "workers"))
-        dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=job.nproc)
-    return job
-
-
-def _lone_rank() -> int | None:
-    return ranks.rank() if ranks.count() > 1 else None
-
-
-def main(folders: list[Path]) -> None:
-    # Standard output is the launcher's progress channel; whatever libraries print goes to the log instead.
-    channel = os.dup(sys.stdout.fileno())
-
-    def report(number: int, phase: str, done: int, total: int) -> None:
+    def report(*fields: object) -> None:
         try:
             if ranks.rank() == 0:
-                os.write(channel, f"{number}\t{phase}\t{done}\t{total}\n".encode())
+                os.write(channel, ("\t".join(map(str, fields)) + "\n").encode())
         except BrokenPipeError:  # the launcher was killed
             raise SystemExit(1) from None
 
     for number, folder in enumerate(folders):
-        with (folder / names.WORKER_OUTPUT).open("a") as output:
+        if number:
+            gc.collect()  # the model of the job before
+        with (folder / WORKER_OUTPUT).open("a") as output:
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
                 os.dup2(output.fileno(), stream.fileno())
-        outcome, file = do_job(folder, partial(report, number)), folder / names.OUTCOME
+        outcome, file = do_job(folder, report), folder / OUTCOME
         # The first rank to fail knows the cause. The others only notice that it has gone.
         if (outcome.error or ranks.rank() == 0) and not file.exists():
             write_text(file, outcome.model_dump_json())
         if outcome.lone_rank is not None:
             os._exit(1)  # an orderly exit could wait for ever on the collectives that are pending
+        report()
     if dist.is_initialized():
         dist.destroy_process_group()
+    gc.freeze()  # spares the exit a search of every object
 
 
 if __name__ == "__main__":
-    main([Path(argument) for argument in sys.argv[1:]])
+    main(map(Path, sys.argv[1:] or map(json.loads, sys.stdin)))

@@ -12,7 +12,7 @@ from repro.harness.gate.reference import Measurement, Reference, Task
 from repro.harness.gate.revision import measure_revision
 from repro.harness.options import Options
 from repro.report.gate import Check, Outcome
-from repro.runs.launcher import scratch_folder
+from repro.runs.scratch import scratch_folder
 
 SEEDS = 5
 
@@ -90,7 +90,7 @@ def check_model(
                 checks += judge.short_training(old.reference, new.reference.seeds, rules.margin)
         except RunError as error:
             checks.append(Check(level, "the run", "", None, None, "fail", str(error).partition(" (see ")[0]))
-            now: dict[str, object] = {"code": reference.code_digests(), "commit": reference.commit(), "seeds": []}
+            now: dict[str, object] = {"code": reference.code_digests(impl), "commit": reference.commit(), "seeds": []}
             new = new._replace(reference=new.reference.model_copy(update=now))
         return _outcome(checks, trial.val, old, new, out)
 

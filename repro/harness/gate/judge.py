@@ -14,6 +14,7 @@ from repro.metrics.significance import paired_change, resampled_change
 from repro.report.gate import PARTS, Check
 
 _RESAMPLES = 400
+_RESAMPLES_AT_ONCE = 50  # bounds memory
 _FIXED = {"rpn": ("AR100", "AR1000"), "detector": ("AP", "AP50", "AP75")}
 _HEADLINE = {"rpn": "AR1000", "detector": "AP"}
 _UNDEFINED = "The score is missing, undefined or not finite."
@@ -79,8 +80,10 @@ def result_files(truth: Split, old: Measurement, new: Measurement, margin: float
         return check._replace(remark="The result file is empty.")
     weighted, rng = weighted_recall if part == "rpn" else weighted_precision, np.random.default_rng(0)
     of_old, of_new, images = weighted(truth, old.boxes), weighted(truth, new.boxes), len(truth)
-    samples = (np.bincount(rng.integers(images, size=images), minlength=images) for _ in range(_RESAMPLES))
-    change = resampled_change(after - before, [of_new(counts) - of_old(counts) for counts in samples])
+    draws = (rng.integers(images, size=images) for _ in range(_RESAMPLES))
+    counts = np.array([np.bincount(drawn, minlength=images) for drawn in draws], dtype=np.int32)
+    changes = [of_new(some) - of_old(some) for some in np.split(counts, _RESAMPLES // _RESAMPLES_AT_ONCE)]
+    change = resampled_change(after - before, np.concatenate(changes).tolist())
     remark = f"{_RESAMPLES} paired resamples of {images} images, margin {margin:g}"
     return _unless_too_low(check._replace(verdict=change.verdict(margin), remark=remark, change=change), margin)
 

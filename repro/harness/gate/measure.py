@@ -66,7 +66,7 @@ class Trial:
             recipe=self.recipe.model_dump(mode="json"),
             environment=self.environment,
             fixed=self._scored(launches, per_class=True),
-            code=code_digests(),
+            code=code_digests(self.impl),
         )
         found = Detections.load(launches[0].folder / PREDICTIONS)
         return Measurement(reference, found.best(KEPT_BOXES), weights)

@@ -12,6 +12,7 @@ from repro.data.split import Detections
 from repro.errors import InputError
 from repro.files import PACKAGE, atomic, file_digest, read_json, refuse_newer_format, source_digest, write_text
 from repro.metrics.recall import Scores
+from repro.runs.implementations import implementation
 from repro.settings_files import explain
 
 FORMAT = 1
@@ -93,9 +94,14 @@ def load(file: Path) -> Measurement:
     )
 
 
-def code_digests() -> dict[str, str]:
-    files = sorted(file for pattern in _CODE for file in PACKAGE.glob(pattern) if file.name != "__init__.py")
-    return {file.relative_to(PACKAGE.parent).as_posix(): source_digest(file) for file in files}
+def code_digests(impl: str) -> dict[str, str]:
+    files = {file for pattern in _CODE for file in PACKAGE.glob(pattern)}
+    files |= {file for folder in implementation(impl).sources for file in folder.glob("*.py")}
+    return {
+        file.relative_to(PACKAGE.parent).as_posix(): source_digest(file)
+        for file in sorted(files)
+        if file.name != "__init__.py"
+    }
 
 
 def git(*arguments: str, folder: Path = PACKAGE.parent) -> str | None:

@@ -1,0 +1,35 @@
+"""What a model file says about itself. Reading it needs no PyTorch."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+
+from repro.errors import InputError
+from repro.recipe import Recipe
+
+FORMAT = 1
+
+
+class ModelCard(BaseModel, frozen=True):
+    """What is needed, beside the weights, to use a model."""
+
+    recipe: Recipe
+    classes: list[str]
+    class_ids: list[str]  # as JSON text
+
+
+def load_card(path: Path) -> ModelCard:
+    try:
+        with safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+        if int(metadata["fpn_repro_format"]) > FORMAT:
+            raise InputError(f"{path} was written by a newer fpn-repro. Upgrade to open it.")
+        return ModelCard.model_validate_json(metadata["card"])
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not a model file of fpn-repro. "
+            "`fpn-repro weights import` converts MMDetection's."
+        ) from error

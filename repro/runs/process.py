@@ -1,0 +1,56 @@
+"""Starts and stops the process of a worker."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from repro.files import PACKAGE
+from repro.runs.job import WORKER_OUTPUT
+from repro.runs.progress import messages
+
+Process = subprocess.Popen[str]
+
+# By default glibc gives each large tensor back to the kernel, and faults it in again on the next step. These
+# keep it instead, in huge pages, and switch off the small-block caches that would fragment what is kept.
+_MALLOC = ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
+_KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
+
+
+def start(module: Sequence[str], first_job: Path, defaults: dict[str, str]) -> Process:
+    """`python -m MODULE...`, with `defaults` for environment variables that are not set."""
+    # The worker must import this very code, whatever lies in the current folder.
+    search_path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+    with (first_job / WORKER_OUTPUT).open("a") as output:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", *module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            env=_KEEP_FREED_MEMORY | defaults | dict(os.environ) | {"PYTHONPATH": search_path},
+            text=True,
+            start_new_session=True,  # so that Ctrl-C reaches it only as one orderly request to stop
+        )
+
+
+@contextmanager
+def stopped_with_us(worker: Process) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        worker.terminate()
+        messages.print("Stopping. The same command carries on from here.")
+        finish(worker)
+        raise
+
+
+def finish(worker: Process) -> None:
+    """Give it no more jobs, and wait for its end."""
+    assert worker.stdin is not None
+    assert worker.stdout is not None
+    if not worker.stdin.closed:  # or a second Ctrl-C has already cut the wait short
+        worker.stdin.close()
+        worker.stdout.read()
+        worker.wait()
