@@ -5,36 +5,23 @@ The results are made up around the real objects: 100 detections an image, and 1,
 
 import contextlib
 import io
-import json
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
+from made_up_results import write_results
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from repro.data.coco import read_annotations, read_results
-from repro.data.proposals import scattered_boxes
-from repro.data.split import Detections, Found
+from repro.data.split import Detections, Split
 from repro.metrics.coco import Precision, coco_recall
 from repro.metrics.recall import BestPairRecall
 
 truth = Path(sys.argv[1])
-split, rng = read_annotations(truth), np.random.default_rng(0)
-
-
-def write_results(file: Path, count: int, every: int) -> None:
-    found = []
-    for image in range(len(split)):
-        own = count * (image % every == 0)
-        labels = rng.choice([*split.objects(image)[1], *rng.integers(len(split.classes), size=8)], own)
-        found.append(Found(scattered_boxes(split, image, own), rng.random(own), labels))
-    results = Detections.collect(found)
-    rounded = Detections(results.images, results.xywh.round(2), results.scores.round(6), results.labels)
-    file.write_text(json.dumps(rounded.as_coco(split.image_ids, split.class_ids)))
+split = read_annotations(truth)
 
 
 def pycocotools(file: Path, proposals: bool) -> None:
@@ -47,28 +34,28 @@ def pycocotools(file: Path, proposals: bool) -> None:
         evaluation.accumulate()
 
 
+def ours(file: Path, proposals: bool, score: Callable[[Split, Detections], object]) -> None:
+    annotations = read_annotations(truth)
+    score(annotations, read_results(file, annotations, proposals=proposals))
+
+
+def seconds(work: Callable[..., None], *arguments: object) -> float:
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+SCORERS = {
+    "AP": lambda *given: Precision(*given).scores(),
+    "AR by best pairs": lambda *given: BestPairRecall(*given).scores(),
+    "AR as in COCO": coco_recall,
+}
 with tempfile.TemporaryDirectory() as scratch:
     file = Path(scratch, "results.json")
-    for flags, scorer in (
-        ([], Precision),
-        (["--proposals"], BestPairRecall),
-        (["--proposals", "--matching=coco"], None),
-    ):
-        times = [time.perf_counter()]
-        if scorer:
-            write_results(file, *((1000, 5) if flags else (100, 1)))
-            times = [time.perf_counter()]
-            pycocotools(file, proposals=bool(flags))
-            usual = time.perf_counter() - times[0]
-        times = [time.perf_counter()]
-        annotations = read_annotations(truth)
-        results = read_results(file, annotations, proposals=bool(flags))
-        times.append(time.perf_counter())
-        scorer(annotations, results).scores() if scorer else coco_recall(annotations, results)
-        times.append(time.perf_counter())
-        subprocess.run([sys.executable, "-m", "repro", "score", truth, file, *flags], capture_output=True, check=True)
-        reading, scoring, command = np.diff([*times, time.perf_counter()])
-        print(
-            f"score {' '.join(flags)}: pycocotools {usual:.1f} s; ours {reading:.2f} s reading and {scoring:.2f} s "
-            f"scoring, {usual / (reading + scoring):.0f}x; the whole command {command:.2f} s"
-        )
+    for proposals, names in ((False, ["AP"]), (True, ["AR by best pairs", "AR as in COCO"])):
+        write_results(file, split, *((1000, 5) if proposals else (100, 1)))
+        own = {name: [seconds(ours, file, proposals, SCORERS[name]) for _ in range(3)] for name in names}
+        usual = seconds(pycocotools, file, proposals)
+        for name, repeats in own.items():
+            median, spread = sorted(repeats)[1], f"{min(repeats):.2f} to {max(repeats):.2f}"
+            print(f"{name}: pycocotools {usual:.1f} s; ours {median:.2f} s ({spread}), {usual / median:.0f}x")

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from repro import cli
 from repro.files import write_text
-from repro.harness import experiment, parity, race, single
+from repro.harness import executor, parity, race, single
 from repro.harness.gate import measure
 from repro.report import page, plots
 from repro.runs.attempt import do_job
@@ -44,7 +44,7 @@ def launched(monkeypatch):
             outcomes.append(do_job(folder, lambda *_: None))
         return outcomes
 
-    for harness in (experiment, measure, parity, race, single):
+    for harness in (executor, measure, parity, race, single):
         monkeypatch.setattr(harness, "launch", launch)
     return jobs
 

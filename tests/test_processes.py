@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -74,7 +75,7 @@ def test_one_worker_does_job_after_job_as_new_ones_would_and_is_replaced_if_it_f
     ours, theirs = (experiment.job(impl, "train", recipe, 0) for impl in ("repro", "mmdet"))
     broken = ours.model_copy(update={"start_from": tmp_path / "missing"})
     workers, errors = [], []
-    with KeptWorker() as kept:
+    with closing(KeptWorker()) as kept:
         for number, job in enumerate([ours, theirs, ours, broken, theirs]):
             errors.append(bool(launch([Launch("run", job, tmp_path / str(number))], kept)[0].error))
             workers.append([one.pid for one in psutil.Process().children() if "repro.runs.worker" in one.cmdline()])

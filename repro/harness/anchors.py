@@ -21,7 +21,6 @@ from repro.recipe import Recipe
 from repro.report.anchor_tables import SetResult, coverage_tables, csv_lines
 from repro.report.finding import Finding
 from repro.report.grid import Grid, csv_text
-from repro.runs.launcher import KeptWorker
 from repro.runs.progress import messages
 
 USUAL_OUT = Path("outputs/anchors")
@@ -61,10 +60,8 @@ def compare(options: Options, names: Sequence[str], trained_by: Sequence[str], s
         SetResult(name, recipe, split, placed[recipe.input], cover(placed[recipe.input], recipe))
         for name, recipe in recipes.items()
     ]
-    with KeptWorker() as worker:
-        for result in results if trained_by else []:
-            own = replace(options, anchors=result.name, out=options.out or USUAL_OUT)
-            _train(own, result, trained_by, seeds, worker)
+    for result in results if trained_by else []:
+        _train(replace(options, anchors=result.name, out=options.out or USUAL_OUT), result, trained_by, seeds)
     best = max(results, key=lambda one: one.coverage.best_iou.mean())
     answer = (
         f"On {layout.name}, {best.name} fits best of {len(results)}: mean best IoU {best.coverage.best_iou.mean():.3f}."
@@ -121,7 +118,8 @@ def _placed(split: Split, recipe: Recipe) -> Placed:
     return place_objects(split, recipe.input)
 
 
-def _train(options: Options, result: SetResult, impls: Sequence[str], seeds: int, worker: KeptWorker) -> None:
+def _train(options: Options, result: SetResult, impls: Sequence[str], seeds: int) -> None:
+    from repro.harness.executor import Executor
     from repro.harness.experiment import Experiment
 
     experiment = Experiment(options, [_ROW])
@@ -131,9 +129,9 @@ def _train(options: Options, result: SetResult, impls: Sequence[str], seeds: int
         except UnsupportedError as error:
             messages.print(f"{result.name} is ours only. {error}")
             continue
-        experiment.announce(runs)
-        records = [experiment.complete(run, worker) for run in runs]
-        result.trained[impl] = [record.summary.scores for record in records if record.summary]
+        with Executor(experiment) as executor:
+            executor.announce(runs)
+            result.trained[impl] = [summary.scores for run in runs if (summary := executor.complete(run).summary)]
 
 
 def _conclude(

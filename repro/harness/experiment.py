@@ -1,30 +1,22 @@
-"""One command's choices, and the runs that follow from them: which depend on which, and which are done."""
+"""One command's choices, and the runs that follow from them: what each is called, and which it needs."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cache
 from importlib import util
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from repro.data.dataset import SAME_SPLITS, open_dataset
 from repro.data.proposals import scattered_boxes, write_proposals
-from repro.data.split import Detections
-from repro.errors import InputError, RunError
+from repro.errors import InputError
 from repro.files import digest, file_digest
 from repro.harness.options import Options
-from repro.metrics.summary import Summary, scorer_version, summarise
 from repro.recipe import Recipe
 from repro.runs.imagenet import backbone_file
 from repro.runs.implementations import implementation
-from repro.runs.job import JOB, PREDICTIONS, WEIGHTS, Action, Job, Timing, proposals_file
-from repro.runs.launcher import KeptWorker, Launch, launch
-from repro.runs.progress import duration, messages
-from repro.runs.record import Context, Record, read_log, read_record
+from repro.runs.job import WEIGHTS, Action, Job, Timing, proposals_file
+from repro.runs.record import Context, Record, read_record
 
 
 @dataclass(frozen=True)
@@ -81,7 +73,6 @@ class Experiment:
         )
         self._file_digest, self._backbone_file = cache(file_digest), cache(backbone_file)
         self._code_digest = cache(lambda impl: implementation(impl).code_digest())
-        self._failed: set[Path] = set()
         if options.tensorboard and not util.find_spec("tensorboard"):
             raise InputError("--tensorboard needs TensorBoard: pip install tensorboard")
 
@@ -133,91 +124,6 @@ class Experiment:
             boxes = (scattered_boxes(split, image, count) for image in range(len(split)))
             write_proposals(proposals_file(folder, name), split, boxes, count)
 
-    def announce(self, runs: Sequence[Run]) -> None:
-        """Say what is about to happen, and refuse what cannot."""
-        every = {run.folder: run for wanted in runs for run in wanted.with_needs()}
-        if strangers := set(self.options.resume) - {folder.name for folder in every if folder.exists()}:
-            raise InputError(f"--resume {min(strangers)}: {self.out / 'runs'} has no such run of these settings.")
-        pending = [run for run in every.values() if not run.finished()]
-        for impl in {run.job.impl for run in pending}:
-            implementation(impl).check_installed()
-        context = self.context
-        messages.print(
-            f"Profile {context.profile}, recipe {context.recipe}, on {context.data} "
-            f"({context.train_images} training and {context.val_images} validation images), {context.device}."
-        )
-        for note in self.dataset.notes:
-            messages.print(note)
-        expected = f", about {duration(sum(map(self._expected_seconds, pending)))} on two CPU cores" * bool(pending)
-        messages.print(f"{len(pending)} runs to do{expected}; {len(every) - len(pending)} finished ones are reused.")
-        for groups in {run.job.recipe.train.groups for run in pending if run.job.recipe.train.groups % run.job.nproc}:
-            messages.print(
-                f"A step has {groups} groups of images, which {self.options.ranks} ranks cannot share evenly."
-            )
-        if context.profile != "full":
-            messages.print("For the paper's scale, add --profile full --data COCO_FOLDER on a machine with GPUs.")
-
-    def complete(self, run: Run, worker: KeptWorker | None = None) -> Record:
-        """The record of `run`, which is done first if need be, after the runs that it needs."""
-        if run.folder in self._failed:  # several rows may need it, and it would only fail again
-            raise RunError(f"{run.label} has failed.")
-        if not run.finished():
-            for needed in run.needs:
-                self.complete(needed, worker)
-        run.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(run.folder / "lock")
-        try:
-            lock.acquire(blocking=False)
-            lock.release()
-        except Timeout:
-            messages.print(f"Waiting for another command, which is working on {run.label}.")
-        with lock:
-            record = run.finished() or self._execute(run, worker)
-            if record.summary and record.summary.scorer != scorer_version(self.options.scorer):
-                record = record.model_copy(update={"summary": self._score(run)})
-                record.save(run.folder)
-        return record
-
-    def _execute(self, run: Run, worker: KeptWorker | None) -> Record:
-        for older in sorted(run.folder.parent.glob(f"*-{run.spec}-*/{JOB}")):
-            if older.parent != run.folder and older.parent.name.startswith(f"{run.row}-"):
-                messages.print(
-                    f"The code has changed since {older.parent.name}. That run is kept and not used; "
-                    f"to use it or carry on with it, add --resume {older.parent.name}"
-                )
-        [outcome] = launch([Launch(run.label, run.job, run.folder)], worker)
-        has_predictions = not outcome.error and run.job.action == "train"
-        own_row = self.catalog.custom.rows.get(run.row)
-        record = Record(
-            status="failed" if outcome.error else "finished",
-            error=outcome.error,
-            name=run.folder.name,
-            row=run.row,
-            impl=run.job.impl,
-            action=run.job.action,
-            seed=run.job.seed,
-            settings=run.job.recipe.model_dump(mode="json"),
-            context=self.context,
-            environment=outcome.environment,
-            command=sys.argv[1:],
-            ended=datetime.now(UTC).isoformat(timespec="milliseconds"),
-            train_seconds=sum(entry["seconds"] for entry in read_log(run.folder)),
-            summary=self._score(run) if has_predictions else None,
-            **own_row.model_dump(include={"table", "title"}) if own_row else {},
-        )
-        record.save(run.folder)
-        if outcome.error:
-            self._failed.add(run.folder)
-        outcome.check(run.label)
-        scores = list(record.summary.scores.items())[:2] if record.summary else []
-        shown = "".join(f", {name} {value:.1f}" for name, value in scores if value is not None)
-        messages.print(f"Finished {run.label}{shown}.")
-        return record
-
-    def _score(self, run: Run) -> Summary:
-        found, proposals = Detections.load(run.folder / PREDICTIONS), not run.job.recipe.has_roi_head
-        return summarise(self.dataset.val, found, proposals=proposals, scorer=self.options.scorer)
-
     def _named(self, row: str, job: Job, needs: Sequence[Run]) -> Run:
         # An RPN does not depend on the RoI settings, nor any run on where its weight file lies.
         ignored: dict[str, Any] = {"backbone": {"weights"}} | ({} if job.recipe.has_roi_head else {"roi": True})
@@ -234,10 +140,3 @@ class Experiment:
         code = digest([self._code_digest(job.impl), [needed.code for needed in needs]])
         code = next((name.removeprefix(stem) for name in self.options.resume if name.startswith(stem)), code)
         return Run(row, job, self.out / "runs" / (stem + code), spec, code, tuple(needs))
-
-    def _expected_seconds(self, run: Run) -> float:
-        recipe = run.job.recipe
-        per_step = self.catalog.profile.seconds_per_step[recipe.task]
-        images = len(self.dataset.val) + len(self.dataset.train) * (run.job.action == "propose")
-        steps = recipe.train.steps * (run.job.action == "train")
-        return 1 + per_step * (steps + images / recipe.train.batch)

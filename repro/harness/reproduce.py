@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from repro.catalog import Catalog
 from repro.errors import InputError, RunError, UnsupportedError, unknown
+from repro.harness.executor import Executor
 from repro.harness.experiment import Experiment, Run
 from repro.harness.options import Options
 from repro.report.comparison import Cell, Comparison, Line
 from repro.report.tables import write_tables
 from repro.runs.implementations import IMPLEMENTATIONS, implementation
-from repro.runs.launcher import KeptWorker
 from repro.runs.progress import messages
 from repro.runs.record import Record, read_record
 
@@ -55,11 +55,12 @@ def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds
                     messages.print(f"Row {row} is ours only. {error}")
     if not wanted:
         raise InputError("There is nothing to run.")
-    experiment.announce([run for _, run in wanted])
 
-    compare = partial(_compare, experiment, asked=rows, seeds=seeds)
-    failures = _complete_all(experiment, wanted, compare)
-    tables = {table: compare(table) for table in dict.fromkeys(map(experiment.catalog.table_of, rows))}
+    with Executor(experiment) as executor:
+        executor.announce([run for _, run in wanted])
+        compare = partial(_compare, executor, asked=rows, seeds=seeds)
+        failures = _complete_all(executor, wanted, compare)
+        tables = {table: compare(table) for table in dict.fromkeys(map(experiment.catalog.table_of, rows))}
     results = [
         _result(tables[experiment.catalog.table_of(row)], row, run, record)
         for row, run in wanted
@@ -70,23 +71,22 @@ def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds
 
 
 def _complete_all(
-    experiment: Experiment, wanted: Sequence[tuple[str, Run]], compare: Callable[[int | str], Comparison]
+    executor: Executor, wanted: Sequence[tuple[str, Run]], compare: Callable[[int | str], Comparison]
 ) -> list[str]:
     """Keeps the tables and plots up to date on the way, and returns the failures."""
-    failures, plotted = [], time.monotonic()
-    with KeptWorker() as worker:
-        for row, run in wanted:
-            is_new = not run.finished()
-            try:
-                experiment.complete(run, worker)
-            except RunError as error:  # one diverging row should not cost the others
-                messages.print(f"Failed: {error}")
-                failures.append(str(error))
-            if is_new and run is not wanted[-1][1]:
-                write_tables(so_far := compare(experiment.catalog.table_of(row)), experiment.out)
-                if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
-                    _write_plots(so_far, experiment.out)
-                    plotted = time.monotonic()
+    experiment, failures, plotted = executor.experiment, [], time.monotonic()
+    for row, run in wanted:
+        is_new = not run.finished()
+        try:
+            executor.complete(run)
+        except RunError as error:  # one diverging row should not cost the others
+            messages.print(f"Failed: {error}")
+            failures.append(str(error))
+        if is_new and run is not wanted[-1][1]:
+            write_tables(so_far := compare(experiment.catalog.table_of(row)), experiment.out)
+            if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
+                _write_plots(so_far, experiment.out)
+                plotted = time.monotonic()
     return failures
 
 
@@ -97,22 +97,23 @@ def _result(comparison: Comparison, row: str, run: Run, record: Record) -> dict[
     return identity | scores | {"data": record.context.data, "run": str(run.folder)}
 
 
-def _compare(experiment: Experiment, table: int | str, asked: Sequence[str], seeds: int) -> Comparison:
+def _compare(executor: Executor, table: int | str, asked: Sequence[str], seeds: int) -> Comparison:
     """The whole table, with whatever this or an earlier command has finished under the same settings."""
-    catalog = experiment.catalog
+    catalog = executor.experiment.catalog
     names = [name for name in catalog.rows if catalog.table_of(name) == table]
     lines = [
         Line(
             name,
             catalog.row(name).title,
-            {impl: _cell(experiment, name, impl, name in asked, seeds) for impl in IMPLEMENTATIONS},
+            {impl: _cell(executor, name, impl, name in asked, seeds) for impl in IMPLEMENTATIONS},
         )
         for name in names
     ]
-    return Comparison(table, catalog.is_rpn(names[0]), experiment.context, lines)
+    return Comparison(table, catalog.is_rpn(names[0]), executor.experiment.context, lines)
 
 
-def _cell(experiment: Experiment, row: str, impl: str, asked: bool, seeds: int) -> Cell:
+def _cell(executor: Executor, row: str, impl: str, asked: bool, seeds: int) -> Cell:
+    experiment = executor.experiment
     try:
         cell = Cell(caveat=implementation(impl).caveat(experiment.catalog.recipe(row)))
         # Naming a run needs its ImageNet weights, and a row that was never started is not worth a download.
@@ -124,7 +125,7 @@ def _cell(experiment: Experiment, row: str, impl: str, asked: bool, seeds: int) 
         if asked:
             raise
         return Cell()  # the user's settings need not suit the rows that they left out
-    cell.runs = {run.job.seed: (experiment.complete(run), run.folder) for run in runs if run.finished()}
+    cell.runs = {run.job.seed: (executor.complete(run), run.folder) for run in runs if run.finished()}
     cell.note_failures([run.job.seed for run in runs if run.job.seed not in cell.runs and read_record(run.folder)])
     return cell
 

@@ -9,13 +9,14 @@ from repro.data.split import Detections
 from repro.engine.card import ModelCard, load_card
 from repro.errors import InputError
 from repro.files import write_text
+from repro.harness.executor import Executor
 from repro.harness.experiment import Experiment
 from repro.harness.options import Options
 from repro.metrics.recall import Scores
 from repro.metrics.summary import Summary, summarise
 from repro.runs.implementations import implementation
 from repro.runs.job import PREDICTIONS, WEIGHTS, Job
-from repro.runs.launcher import KeptWorker, Launch, launch
+from repro.runs.launcher import Launch, launch
 from repro.runs.scratch import scratch_folder
 
 
@@ -29,9 +30,9 @@ class Trained(NamedTuple):
 def train(options: Options, row: str, impl: str, seed: int) -> Trained:
     experiment = Experiment(options, [row])
     run = experiment.run(row, impl, seed)
-    experiment.announce([run])
-    with KeptWorker() as worker:
-        summary = experiment.complete(run, worker).summary
+    with Executor(experiment) as executor:
+        executor.announce([run])
+        summary = executor.complete(run).summary
     assert summary is not None
     proposer = next((needed.job.start_from for needed in run.needs if needed.job.action == "propose"), None)
     return Trained(run.folder / WEIGHTS, proposer, summary.scores, experiment.dataset.name)

@@ -25,11 +25,7 @@ class Precision:
 
     def scores(self) -> Scores:
         """COCO's twelve statistics, in its order."""
-        precision, recall, sizes = (
-            self.precision[..., -1],
-            self.recall,
-            list(enumerate(SIZE_BUCKETS, start=1)),
-        )
+        precision, recall, sizes = (self.precision[..., -1], self.recall, list(enumerate(SIZE_BUCKETS, start=1)))
         return {
             "AP": _mean(precision[..., 0]),
             "AP50": _mean(precision[0, ..., 0]),

@@ -30,8 +30,5 @@ def summarise(truth: Split, found: Detections, *, proposals: bool, scorer: Score
     precision = Precision(truth, found, scorer)
     curves = {"precision_at_50": precision.curve(0), "precision_at_75": precision.curve(5)}
     return Summary(
-        scores=precision.scores(),
-        curves=curves,
-        per_class=precision.per_class(),
-        scorer=scorer_version(scorer),
+        scores=precision.scores(), curves=curves, per_class=precision.per_class(), scorer=scorer_version(scorer)
     )

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from repro.data.images import read_image
 from repro.data.split import Array
 from repro.errors import InputError
-from repro.metrics.coverage import grid_for
+from repro.metrics.coverage import Placed, grid_for
 from repro.model.anchors import AnchorGrid
 from repro.model.matching import match_anchors
 from repro.recipe import Recipe
@@ -21,6 +21,7 @@ from repro.report.pictures import COLOURS
 from repro.report.style import panels, plain_log_axis, shortened, styled
 
 _LEVELS = range(2, 7)
+_COLUMNS = 4
 
 
 def first_cell(name: str, recipe: Recipe) -> Figure:
@@ -57,7 +58,7 @@ def _best_iou(results: Sequence[SetResult]) -> Figure:
 
 
 def _shapes(results: Sequence[SetResult]) -> Figure:
-    figure, all_axes = panels(len(results), 4, (3.1, 3.1))
+    figure, all_axes = panels(len(results), _COLUMNS, (3.1, 3.1))
     edges = np.geomspace(2, 2048, 51)
     for one, axes in zip(results, all_axes, strict=True):
         sides = (one.placed.boxes[:, 2:] - one.placed.boxes[:, :2]).clip(edges[0], edges[-1])
@@ -71,7 +72,8 @@ def _shapes(results: Sequence[SetResult]) -> Figure:
         plain_log_axis(axes, "y", base=4)
         axes.set(title=shortened(one.name), aspect="equal")
     figure.supxlabel("width after resizing (grey: objects; dots: anchors)", fontsize="medium")
-    figure.supylabel("height", fontsize="medium")
+    for axes in all_axes[::_COLUMNS]:
+        axes.set(ylabel="height")
     _level_legend(figure, _LEVELS)
     return figure
 
@@ -94,16 +96,11 @@ def _levels(results: Sequence[SetResult]) -> Figure:
 
 
 def _positives(results: Sequence[SetResult]) -> Figure:
-    figure, all_axes = panels(len(results), 4, (3.4, 2.8))
-    split, images, boxes, pixels = results[0].split, *results[0].placed[1:3], None
-    # An image with a few objects of very different sizes.
-    counts, sizes = np.bincount(images), np.log((boxes[:, 2:] - boxes[:, :2]).prod(axis=1).clip(min=400))
-    variety = (
-        np.bincount(images, sizes**2) / counts.clip(min=1) - (np.bincount(images, sizes) / counts.clip(min=1)) ** 2
-    )
-    image = int(np.where(counts > 0, variety.clip(max=4) - abs(counts - 6), -np.inf).argmax())
+    split, image, pixels = results[0].split, _telling_image(results[0].placed), None
     with suppress(OSError, InputError):  # annotations alone will do
         pixels = read_image(split.files[image], split.size_of(image))
+    height, width = split.size_of(image)
+    figure, all_axes = panels(len(results), _COLUMNS, (3 * np.clip(width / height, 0.8, 1.15), 2.8))
     for one, axes in zip(results, all_axes, strict=True):
         (height, width), boxes = one.placed.sizes[image].tolist(), one.placed.boxes[one.placed.images == image]
         if pixels is not None:
@@ -115,9 +112,17 @@ def _positives(results: Sequence[SetResult]) -> Figure:
         _draw(axes, boxes, "black")
         axes.set(xlim=(0, width), ylim=(height, 0), aspect="equal", xticks=[], yticks=[])
         axes.set_title(f"{shortened(one.name)}: {len(places.level)}")
-    figure.supxlabel("One image's objects (black) and their positive anchors", fontsize="medium")
+    figure.supxlabel("One image's objects (black) and their positive anchors, counted in each title", fontsize="medium")
     _level_legend(figure, _LEVELS)
     return figure
+
+
+def _telling_image(placed: Placed) -> int:
+    """One with a few objects of very different sizes."""
+    sizes = np.log((placed.boxes[:, 2:] - placed.boxes[:, :2]).prod(axis=1).clip(min=400))
+    counts = np.bincount(placed.images)
+    mean, mean_square = (np.bincount(placed.images, one) / counts.clip(min=1) for one in (sizes, sizes**2))
+    return int(np.where(counts > 0, (mean_square - mean**2).clip(max=4) - abs(counts - 6), -np.inf).argmax())
 
 
 def _colour(level: int) -> str:

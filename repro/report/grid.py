@@ -54,12 +54,7 @@ class Grid(NamedTuple):
         columns = "".join("r" if column in self.numbers else "l" for column in range(len(self.header)))
         body = "\n\\midrule\n".join("\n".join(map(line, section)) for section in [[self.header], *self.sections])
         caption = _latex(" ".join([f"{self.title}.", *self.notes]))
-        parts = [
-            "% Needs the booktabs package.",
-            r"\begin{table*}",
-            r"\centering\small",
-            rf"\caption{{{caption}}}",
-        ]
+        parts = ["% Needs the booktabs package.", r"\begin{table*}", r"\centering\small", rf"\caption{{{caption}}}"]
         parts += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", body, r"\bottomrule", r"\end{tabular}"]
         return "\n".join([*parts, r"\end{table*}"]) + "\n"
 

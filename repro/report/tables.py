@@ -55,17 +55,7 @@ def write_tables(comparison: Comparison, folder: Path) -> None:
     grid, context = as_grid(comparison), comparison.context
     write_text(folder / f"{comparison.name}.md", grid.markdown() + _departures(comparison))
     write_text(folder / f"{comparison.name}.tex", grid.latex())
-    header = [
-        "row",
-        "model",
-        "source",
-        "kind",
-        "data",
-        "profile",
-        "seed",
-        *comparison.metrics,
-        "train_seconds",
-    ]
+    header = ["row", "model", "source", "kind", "data", "profile", "seed", *comparison.metrics, "train_seconds"]
     write_text(folder / f"{comparison.name}.csv", csv_text(header, _csv_lines(comparison)))
     per_class = [
         [comparison.short(line.row), impl, context.data, seed, name, score]
@@ -87,21 +77,11 @@ def _sources(comparison: Comparison, line: Line) -> Iterator[list[str]]:
     for impl, cell in line.cells.items():
         name = implementation(impl).title
         if not cell.runs:
-            yield [
-                name,
-                *[""] * (len(comparison.metrics) + 2),
-                cell.absence,
-            ]
+            yield [name, *[""] * (len(comparison.metrics) + 2), cell.absence]
             continue
         seconds = statistics.fmean(record.train_seconds for record, _ in cell.runs.values())
         numbers = [spread(cell.values(metric).values()) for metric in comparison.metrics]
-        yield [
-            name,
-            *numbers,
-            str(len(cell.runs)),
-            f"{seconds:.0f} s",
-            "; ".join(_remarks(comparison, line, impl)),
-        ]
+        yield [name, *numbers, str(len(cell.runs)), f"{seconds:.0f} s", "; ".join(_remarks(comparison, line, impl))]
 
 
 def _remarks(comparison: Comparison, line: Line, impl: str) -> Iterator[str]:
@@ -152,13 +132,7 @@ def _csv_lines(comparison: Comparison) -> Iterator[list[object]]:
         for impl, cell in line.cells.items():
             setting = [context.data, context.profile]
             if not cell.runs:
-                yield [
-                    *row,
-                    impl,
-                    cell.absence,
-                    *setting,
-                    *[None] * (len(metrics) + 2),
-                ]
+                yield [*row, impl, cell.absence, *setting, *[None] * (len(metrics) + 2)]
             for seed, (record, _) in cell.runs.items():
                 scores = [cell.values(metric).get(seed) for metric in metrics]
                 yield [*row, impl, "measured", *setting, seed, *scores, record.train_seconds]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from repro.files import write_text
 from repro.runs import cluster
@@ -29,10 +29,7 @@ class KeptWorker:
     def __init__(self) -> None:
         self._process: Process | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._process:
             finish(self._process)
 

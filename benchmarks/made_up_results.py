@@ -1,0 +1,21 @@
+"""COCO result files of a realistic size, with boxes scattered around the real objects."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from repro.data.proposals import scattered_boxes
+from repro.data.split import Detections, Found, Split
+
+
+def write_results(file: Path, split: Split, count: int, every: int = 1, seed: int = 0) -> None:
+    """`count` boxes on one image in `every`."""
+    found, rng = [], np.random.default_rng(seed)
+    for image in range(len(split)):
+        own = count * (image % every == 0)
+        labels = rng.choice([*split.objects(image)[1], *rng.integers(len(split.classes), size=8)], own)
+        found.append(Found(scattered_boxes(split, image, own), rng.random(own), labels))
+    results = Detections.collect(found)
+    rounded = Detections(results.images, results.xywh.round(2), results.scores.round(6), results.labels)
+    file.write_text(json.dumps(rounded.as_coco(split.image_ids, split.class_ids)))
