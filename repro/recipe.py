@@ -168,6 +168,10 @@ class Recipe(Settings):
     def head_channels(self) -> int:
         return self.pyramid.channels if self.pyramid.enabled else self.backbone.channels(self.levels[0])
 
+    @property
+    def anchors_per_cell(self) -> int:
+        return len(self.anchors.ratios) * len(self.anchor_sizes(self.rpn.levels[0]))
+
     def with_training(self, **changes: int) -> Self:
         return self.model_copy(update={"train": self.train.model_copy(update=changes)})
 

@@ -121,7 +121,9 @@ class HostReads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("row", "reads"), [("1c", False), ("joint", True)])
-def test_forward_and_backward_of_the_rpn_read_nothing_back(row, reads, tmp_path):
+def test_forward_and_backward_of_the_rpn_read_nothing_back(row, reads, monkeypatch, tmp_path):
+    for module in ("convolution", "fpn", "patches", "roi_pooling"):  # the routes that a GPU takes
+        monkeypatch.setattr(f"repro.model.{module}.eager_on_cpu", lambda _: False)
     model, [batch] = steps_of(row, write_split(tmp_path, IMAGES), tmp_path, 1, compiled=True)
     with HostReads() as watched:
         sum(model(batch).values()).backward()

@@ -39,7 +39,7 @@ def test_the_3x3_convolution(seed, count, height, width, stride, tiles_at_once):
 
 def test_winograd_in_32_bits_is_within_2e_5_of_the_largest_value():
     torch.manual_seed(0)
-    inputs = [random_map(*shape, dtype=torch.float32) for shape in ((1, 128, 38, 50), (128, 128, 3, 3))]
+    inputs = [random_map(*shape, dtype=torch.float32) for shape in ((1, 128, 78, 82), (128, 128, 3, 3))]
     ours = conv2d(*inputs, torch.zeros(128))
     assert type(ours.grad_fn).__name__ == "Conv3x3Backward"
     assert_same_with_gradients(ours, F.conv2d(*(one.double() for one in inputs), padding=1).float(), inputs, 2e-5)

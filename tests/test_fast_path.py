@@ -28,20 +28,22 @@ def dense_rpn_losses(model, batch):
     """Runs the pyramid and the head over whole maps, then reads the sampled anchors one by one."""
     features = model.backbone(model.normalise(batch))
     features = model.pyramid(features) if model.pyramid else features
-    samples, logits, offsets = batch.anchor_samples, [], []
-    shapes = iter(samples.shapes.tolist())
+    samples, anchors = batch.anchor_samples, []
     for level, cells in samples.cells.items():
         head = model.rpn.head(level)
         hidden = head.hidden(features[level]).relu()
-        all_logits, all_offsets = head.objectness(hidden), head.offsets(hidden)
-        for (image, row, column), shape in zip(cells.tolist(), shapes, strict=False):
-            logits.append(all_logits[image, shape, row, column])
-            offsets.append(all_offsets[image, 4 * shape : 4 * shape + 4, row, column])
+        maps = head.objectness(hidden), head.offsets(hidden)
+        anchors += [(*maps, *cell, shape) for cell in cells.tolist() for shape in range(maps[0].shape[1])]
+    logits, offsets = [], []
+    for all_logits, all_offsets, image, row, column, shape in map(anchors.__getitem__, samples.places):
+        logits.append(all_logits[image, shape, row, column])
+        offsets.append(all_offsets[image, 4 * shape : 4 * shape + 4, row, column])
     logits, offsets = torch.stack(logits), torch.stack(offsets)
     class_loss = -F.logsigmoid(torch.where(samples.positive, logits, -logits))
-    error = (offsets - encode(samples.anchors, samples.objects)).abs()
-    box_loss = torch.where(error < 1 / 9, 4.5 * error**2, error - 1 / 18).sum(dim=1) * samples.positive
-    return {"rpn_class": class_loss @ samples.weights.double(), "rpn_box": box_loss @ samples.weights.double()}
+    positive, weights = samples.positive, samples.weights.double()
+    error = (offsets[positive] - encode(samples.anchors[positive], samples.objects[positive])).abs()
+    box_loss = torch.where(error < 1 / 9, 4.5 * error**2, error - 1 / 18).sum(dim=1)
+    return {"rpn_class": class_loss @ weights, "rpn_box": box_loss @ weights[positive]}
 
 
 def gradients(model, losses):
@@ -77,21 +79,26 @@ def test_loss_and_gradients_are_those_of_the_dense_path(row, scene, tmp_path):
     assert dense["rpn_class"] > 0.1
 
 
-@settings(max_examples=25)
+@settings(max_examples=50)
 @given(
     st.integers(1, 21),
     st.integers(1, 21),
     st.sampled_from([(True, True), (True, False), (False, True)]),
     st.sampled_from([(2, 3, 4, 5, 6), (2,), (3, 4), (5, 6)]),
+    st.booleans(),
 )
-def test_patches_equal_the_whole_pyramid_at_every_cell_of_any_size(height, width, paths, levels):
+def test_patches_equal_the_whole_pyramid_at_every_cell_of_any_size(height, width, paths, levels, fixed_shapes):
     torch.manual_seed(0)
     fpn = FPN(dict.fromkeys(range(2, 6), 3), 4, levels, lateral=paths[0], top_down=paths[1]).double()
     features = {2 + k: torch.randn(2, 3, -(-height // 2**k), -(-width // 2**k)).double() for k in range(4)}
     maps = fpn(features)
     cells = {level: torch.ones_like(values[:, 0]).nonzero() for level, values in maps.items()}
 
-    for level, patches in fpn.patches(features, cells).items():
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("fpn", "patches"):
+            patch.setattr(f"repro.model.{module}.eager_on_cpu", lambda _: not fixed_shapes)
+        found = fpn.patches(features, cells)
+    for level, patches in found.items():
         expected = F.unfold(maps[level], 3, padding=1).unflatten(1, (4, 3, 3)).permute(0, 4, 2, 3, 1).flatten(0, 1)
         torch.testing.assert_close(patches, expected, rtol=0, atol=1e-12)
 

@@ -22,7 +22,7 @@ from repro.model.roi_head import Objects
 from repro.model.rpn import AnchorSamples
 
 # Each new shape costs a kernel its compilation, so lists are padded to multiples of these.
-_ANCHOR_SLOTS = 32
+_CELL_SLOTS = 16
 _COMPILED_OBJECT_SLOTS = 128
 
 
@@ -30,7 +30,8 @@ class _Drawn(NamedTuple):
     """The S anchors sampled in one image."""
 
     level: Array
-    cell: Array  # [S, 2] row, column
+    row: Array
+    column: Array
     shape: Array
     positive: Array
     anchors: Array
@@ -94,33 +95,21 @@ class Batches(Dataset[list[Batch]]):
     def _draw(self, view: View) -> _Drawn:
         grid, boxes, matches = self.match(view)
         index, objects = self.sample(view, matches)
-        places, positive = grid.places(index), objects >= 0
-        anchors = grid.boxes(places)
-        wanted = anchors.copy()
-        wanted[positive] = boxes[objects[positive]]
-        return _Drawn(places.level, np.stack([places.row, places.column], 1), places.shape, positive, anchors, wanted)
+        places, boxes = grid.places(index), np.vstack([boxes, np.zeros(4, boxes.dtype)])  # a negative's object is -1
+        return _Drawn(*places, objects >= 0, grid.boxes(places), boxes[objects])
 
     def _anchor_samples(self, drawn: list[_Drawn], weights: Array) -> AnchorSamples:
-        level, cell, *rest = (np.concatenate(column) for column in zip(*drawn, strict=True))
+        level, row, column, shape, *rest = (np.concatenate(field) for field in zip(*drawn, strict=True))
         image = np.repeat(np.arange(len(drawn)), [len(one.level) for one in drawn])
-        unit_box = (0, 0, 1, 1)
-        # Index -1 is the spare slot: a negative of no weight in the first cell.
-        cells, *columns = (
-            np.concatenate([column, np.array([spare], dtype=column.dtype)])
-            for column, spare in zip(
-                [np.column_stack([image, cell]), *rest, weights[image]],
-                [(0, 0, 0), 0, False, unit_box, unit_box, 0],
-                strict=True,
-            )
-        )
-        levels, most = self.recipe.rpn.levels, len(drawn) * self.recipe.rpn.samples
-        slots = [np.flatnonzero(level == position) for position in range(len(levels))]
-        spares = [most - len(own) if self.compiled else -len(own) % _ANCHOR_SLOTS for own in slots]
-        slots = [np.append(own, np.full(count, -1)) for own, count in zip(slots, spares, strict=True)]
-        return AnchorSamples(
-            {number: torch.from_numpy(cells[own]) for number, own in zip(levels, slots, strict=True)},
-            *(torch.from_numpy(column[np.concatenate(slots)]) for column in columns),
-        )
+        own_cells, most = np.column_stack([image, row, column]), len(drawn) * self.recipe.rpn.samples
+        cells: dict[int, Tensor] = {}
+        position = np.zeros_like(shape)
+        for k, number in enumerate(self.recipe.rpn.levels):
+            distinct, among_them = np.unique(own_cells[level == k], axis=0, return_inverse=True)
+            position[level == k] = sum(map(len, cells.values())) + among_them
+            cells[number] = padded(distinct, most if self.compiled else len(distinct) + -len(distinct) % _CELL_SLOTS)
+        places = position * self.recipe.anchors_per_cell + shape
+        return AnchorSamples(cells, *(padded(field, most) for field in (places, *rest, weights[image])))
 
     def _objects(self, views: list[View]) -> Objects:
         boxes, labels = zip(*(self.split.objects(view.image) for view in views), strict=True)
@@ -134,21 +123,24 @@ class Batches(Dataset[list[Batch]]):
             for view, count in zip(views, map(len, labels), strict=True)
         ]
         placed = [self._placed(own, view) for own, view in zip(boxes, views, strict=True)]
-        return Objects(stack_padded(placed, slots), stack_padded(labels, slots), torch.from_numpy(np.stack(lotteries)))
+        return Objects(
+            _stack_padded(placed, slots), _stack_padded(labels, slots), torch.from_numpy(np.stack(lotteries))
+        )
 
     def _proposals(self, views: list[View]) -> Tensor:
         assert self.proposals is not None
         count = self.recipe.rpn.train_proposals if self.training else self.recipe.rpn.test_proposals
         stored = [self._placed(read_proposals(self.proposals, self.split, view.image, count), view) for view in views]
-        return stack_padded(stored, count)
+        return _stack_padded(stored, count)
 
     def _placed(self, boxes: Array, view: View) -> Array:
         return place_boxes(boxes, self.split.size_of(view.image), view.size, view.flip)
 
 
-def stack_padded(per_image: Sequence[Array], length: int) -> Tensor:
-    """[N, length, ...] with zeros after each image's own values."""
-    stacked = np.zeros((len(per_image), length, *per_image[0].shape[1:]), dtype=per_image[0].dtype)
-    for row, values in zip(stacked, per_image, strict=True):
-        row[: len(values)] = values
-    return torch.from_numpy(stacked)
+def padded(values: Array, length: int) -> Tensor:
+    """[length, ...] with zeros after the values."""
+    return torch.from_numpy(np.concatenate([values, np.zeros((length - len(values), *values.shape[1:]), values.dtype)]))
+
+
+def _stack_padded(per_image: Sequence[Array], length: int) -> Tensor:
+    return torch.stack([padded(values, length) for values in per_image])

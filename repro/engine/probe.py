@@ -61,11 +61,11 @@ class Probe:
         index, objects = self.batches.sample(view, matches)
         self._record("replay anchors", image, index)
 
-        # The batch holds them level by level in the order drawn; the trace lists them by anchor number.
-        mine = (torch.cat(list(samples.cells.values()))[:, 0] == slot) & samples.positive
-        positives = index[objects >= 0]
-        in_batch = positives[np.argsort(grid.places(positives).level, kind="stable")]
-        self._record("targets", image, encode(samples.anchors[mine], samples.objects[mine])[np.argsort(in_batch)])
+        # The batch holds them in the order drawn; the trace lists them by anchor number.
+        cells = torch.cat(list(samples.cells.values()))[samples.places // grid.per_cell]
+        mine = (cells[:, 0] == slot) & samples.positive
+        targets = encode(samples.anchors[mine], samples.objects[mine])
+        self._record("targets", image, targets[np.argsort(index[objects >= 0])])
 
     def _watch_rois(self, head: RoiHead) -> None:
         sample = head.sample

@@ -14,7 +14,7 @@ from repro.data.images import place_image, read_image
 from repro.data.inspection import inspect_images
 from repro.data.split import Array, Detections, Found
 from repro.engine.feed import on_device
-from repro.engine.loader import stack_padded
+from repro.engine.loader import padded
 from repro.engine.predict import build_model, find
 from repro.engine.side import Setup, load_into, set_kernel_rules
 from repro.errors import InputError, listing
@@ -57,7 +57,7 @@ class Predictor:
         batch, count = Batch(torch.from_numpy(images), torch.tensor([size])), recipe.rpn.test_proposals
         if self.proposer:
             proposals = place_boxes(self.proposer(pixels).boxes[:count], original, size, flip=False)
-            batch = batch._replace(proposals=stack_padded([proposals], count))
+            batch = batch._replace(proposals=padded(proposals, count)[None])
         return find(self.model, self.setup, on_device(batch, self.setup.device), iter([original]), False)[0]
 
 

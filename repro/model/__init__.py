@@ -4,4 +4,5 @@ Boxes are pixel corners (x1, y1, x2, y2). Level k has stride 2**k. Letters in sh
 
     N images    C channels    H, W height and width    A anchors per cell
     G objects   S samples     R regions of interest    K classes
+    U cells
 """

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from repro.model.cpu_convolution import Conv3x3, as_map, pointwise_dilation
 
+_LARGE_MAP = 750_000  # values; on fewer, PyTorch's own 3x3 kernels are the quickest
+
 
 def eager_on_cpu(tensor: Tensor) -> bool:
     """True where shapes may follow the data, and PyTorch's own choice of kernel is worth overruling."""
@@ -15,11 +17,10 @@ def eager_on_cpu(tensor: Tensor) -> bool:
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
     """`F.conv2d` of [N, C, H, W], padded to keep its size at stride 1."""
     count, channels, height, width = x.shape
-    if weight.shape[-1] == 3 and eager_on_cpu(x):
-        mixed = torch.is_autocast_enabled("cpu")
-        # Only on wide, large maps does Winograd's saving outweigh its transforms, and 16 bits are too few for it.
-        large = channels >= 128 and count * height * width >= 10 * channels and min(height, width) > 7
-        if (large and not mixed) if stride == 1 else (channels >= 64 and weight.requires_grad):
+    if weight.shape[-1] == 3 and eager_on_cpu(x) and x.numel() >= _LARGE_MAP:
+        # Winograd's saving outweighs its transforms only with many channels and cells. 16 bits are too few for it.
+        winograd = channels >= 128 and count * height * width >= 10 * channels and min(height, width) > 7
+        if (winograd and not torch.is_autocast_enabled("cpu")) if stride == 1 else weight.requires_grad:
             return Conv3x3.apply(x, weight.to(x.dtype), bias.to(x.dtype), stride)
     dilation = pointwise_dilation() if weight.shape[-1] == 1 and eager_on_cpu(x) else 1
     return F.conv2d(x, weight, bias, stride, weight.shape[-1] // 2, dilation)
@@ -45,20 +46,9 @@ class Conv(nn.Conv2d):
         """A whole map [N, C, H, W]."""
         return conv2d(x, self.weight, self.get_parameter("bias"))
 
-    def on_patches(self, patches: Tensor, stride: int = 1) -> Tensor:
-        """[S, H, W, C], with no padding."""
-        return convolve(patches, self.weight, self.get_parameter("bias"), stride)
-
-
-def convolve(patches: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
-    """[S, H, W, C] through a convolution with no padding, as one matrix product."""
-    (count, height, width, _), kernel = patches.shape, weight.shape[-1]
-    if kernel > 1 and (height, width) != (kernel, kernel):  # lay out each output cell's inputs in a row
-        cells = torch.arange(count * height * width, device=patches.device).view(count, height, width)
-        patches = F.embedding(cells.unfold(1, kernel, stride).unfold(2, kernel, stride), patches.flatten(0, 2))
-    kernels = weight.permute(0, 2, 3, 1).flatten(1)
-    product = linear(patches.reshape(-1, kernels.shape[1]), kernels, bias)
-    return product.view(count, (height - kernel) // stride + 1, (width - kernel) // stride + 1, len(weight))
+    def at_cells(self, patches: Tensor) -> Tensor:
+        """[U, outputs] from all that the kernel covers at each of U cells, [U, kernel, kernel, C] or flatter."""
+        return linear(patches.flatten(1), self.weight.permute(0, 2, 3, 1).flatten(1), self.get_parameter("bias"))
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

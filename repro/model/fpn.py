@@ -4,7 +4,7 @@ M5 = lateral(C5)      Mk = lateral(Ck) + upsample(Mk+1)      Pk = output(Mk)    
 """
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import cast
 
 import torch
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from repro.model.convolution import Conv, eager_on_cpu
-from repro.model.patches import Window, scaled, upsampled
+from repro.model.patches import LazyMap, parents, take, whole
 from repro.recipe import TOP_LEVEL
 
 Maps = dict[int, Tensor]  # level -> [N, C, H, W]
@@ -46,32 +46,28 @@ class FPN(nn.Module):
     def patches(self, features: Maps, cells: dict[int, Tensor]) -> dict[int, Tensor]:
         """What `cut_patches(self(features), cells)` gives, without computing the rest of the pyramid.
 
-        3x3 cells of Pk need only 5x5 cells of Mk. The finest Mk, and on a CPU the next too, is never built whole.
+        A cell of Pk needs only 3x3 cells of Mk. The finest Mk, and on a CPU the next too, is never built whole.
         """
         # With fixed shapes, the spare slots would outweigh the second saving.
         unbuilt = 2 if eager_on_cpu(features[self.finest]) else 1
-        merged, patches = self._merged(features, down_to=self.finest + unbuilt), {}
-        for level, centres in cells.items():
-            source, spacing = (level, 1) if level <= TOP_LEVEL else (TOP_LEVEL, 2)
-            centres, radius = scaled(centres, spacing), spacing + 1
-            inside = Window.around(centres, radius).inside(features[source])
-            patch = self._merged_around(features, merged, source, centres, radius) * inside
-            smoothed = cast(Conv, self.output[str(source)]).on_patches(patch, spacing)
-            patches[level] = smoothed * inside[:, 1:-1:spacing, 1:-1:spacing]
-        return patches
+        merged = {level: whole(values) for level, values in self._merged(features, self.finest + unbuilt).items()}
 
-    def _merged_around(self, features: Maps, merged: Maps, level: int, centres: Tensor, radius: int) -> Tensor:
-        window, terms = Window.around(centres, radius), []
-        if level in merged:
-            return window.take(merged[level])
-        if str(level) in self.lateral:
-            terms.append(cast(Conv, self.lateral[str(level)]).on_patches(window.take(features[level])))
-        if self._descends_to(level) and level + 1 in merged:
-            terms.append(window.parents().take(merged[level + 1]))
-        elif self._descends_to(level):
-            coarse = self._merged_around(features, merged, level + 1, scaled(centres, 0.5), (radius + 1) // 2)
-            terms.append(upsampled(coarse, centres, radius))
-        return reduce(torch.add, terms)
+        def merged_at(level: int, some: Tensor) -> Tensor:
+            terms = [merged[level + 1].read(parents(some))] if self._descends_to(level) else []
+            if str(level) in self.lateral:
+                terms.append(cast(Conv, self.lateral[str(level)]).at_cells(take(features[level], some)))
+            return reduce(torch.add, terms)
+
+        def output_at(level: int, some: Tensor) -> Tensor:
+            return cast(Conv, self.output[str(level)]).at_cells(merged[level].patches(some))
+
+        for level in range(self.finest, min(self.finest + unbuilt, self.top + 1)):
+            merged[level] = LazyMap(features[level].shape[2:], partial(merged_at, level))
+        pyramid = {level: LazyMap(merged[level].size, partial(output_at, level)) for level in map(int, self.output)}
+        return {
+            level: pyramid[min(level, TOP_LEVEL)].patches(centres, spacing=1 if level <= TOP_LEVEL else 2)
+            for level, centres in cells.items()
+        }
 
     def _merged(self, features: Maps, down_to: int) -> Maps:
         merged: Maps = {}

@@ -1,56 +1,61 @@
-"""Small square patches of a feature map. Channels come last."""
+"""Feature maps that are computed only at the cells that are read. A cell is (image, row, column)."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from repro.model.convolution import eager_on_cpu
 
-class Window(NamedTuple):
-    """The cells of S patches. The fields broadcast to [S, side, side], and may lie outside the map."""
-
-    image: Tensor
-    row: Tensor
-    column: Tensor
-
-    @classmethod
-    def around(cls, cells: Tensor, radius: int) -> Self:
-        """`cells` [S, 3] holds image, row and column."""
-        image, row, column = cells[:, :, None, None].unbind(dim=1)
-        steps = torch.arange(-radius, radius + 1, device=cells.device)
-        return cls(image, row + steps[:, None], column + steps)
-
-    def parents(self) -> "Window":
-        """The cells of the next coarser map that nearest-neighbour upsampling copies into these."""
-        return Window(self.image, self.row // 2, self.column // 2)
-
-    def inside(self, feature: Tensor) -> Tensor:
-        """[S, side, side, 1] Zero where a convolution over `feature` would read its padding, and one elsewhere."""
-        height, width = feature.shape[-2:]
-        inside = (self.row >= 0) & (self.row < height) & (self.column >= 0) & (self.column < width)
-        return inside[..., None].to(feature.dtype)
-
-    def take(self, feature: Tensor) -> Tensor:
-        """[S, side, side, C] from `feature` [N, C, H, W]. Cells outside repeat the edge."""
-        _, channels, height, width = feature.shape
-        index = (self.image * height + self.row.clamp(0, height - 1)) * width + self.column.clamp(0, width - 1)
-        return F.embedding(index, feature.permute(0, 2, 3, 1).reshape(-1, channels))  # no copy when channels-last
+_CELL_SLOTS = 64  # each new shape costs a kernel its compilation, so cells are computed in multiples of this
 
 
-def scaled(cells: Tensor, factor: float) -> Tensor:
-    """[S, 3] The same places on a map with `factor` times as many rows and columns."""
-    return torch.cat([cells[:, :1], (cells[:, 1:] * factor).long()], dim=1)
+class LazyMap(NamedTuple):
+    size: tuple[int, ...]  # height, width
+    compute: Callable[[Tensor], Tensor]  # from cells [U, 3] inside the map to their values [U, C]
+
+    def read(self, cells: Tensor) -> Tensor:
+        """[..., C] at the cells [..., 3], and zero outside the map, where a convolution would read its padding."""
+        (height, width), (image, row, column) = self.size, cells.unbind(-1)
+        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        if not eager_on_cpu(cells):  # shapes must stay fixed, so a cell is computed as often as it is read
+            return (
+                self.compute((cells * inside[..., None]).flatten(0, -2)).unflatten(0, inside.shape) * inside[..., None]
+            )
+        distinct, position = (((image * height + row) * width + column) * inside).unique(return_inverse=True)
+        distinct = F.pad(distinct, (0, -len(distinct) % _CELL_SLOTS))
+        values = self.compute(
+            torch.stack([distinct // (height * width), distinct // width % height, distinct % width], 1)
+        )
+        return F.embedding(position.where(inside, len(values)), F.pad(values, (0, 0, 0, 1)))
+
+    def patches(self, cells: Tensor, spacing: int = 1) -> Tensor:
+        """[U, 3, 3, C] around the cells [U, 3] of the map that keeps one row and column in every `spacing`."""
+        image, row, column = cells[:, :, None, None].unbind(1)
+        steps = torch.arange(-1, 2, device=cells.device)
+        around = image, (row + steps[:, None]) * spacing, (column + steps) * spacing
+        return self.read(torch.stack(torch.broadcast_tensors(*around), dim=-1))
 
 
-def upsampled(coarse: Tensor, cells: Tensor, radius: int) -> Tensor:
-    """[S, side, side, C] Patches around `cells`, by nearest neighbour from the `coarse` ones around their parents."""
-    _, row, column = Window.around(cells % 2, radius).parents()
-    own, middle = torch.arange(len(cells), device=cells.device)[:, None, None], coarse.shape[1] // 2
-    return Window(own, middle + row, middle + column).take(coarse.permute(0, 3, 1, 2))
+def whole(feature: Tensor) -> LazyMap:
+    """A map [N, C, H, W] that has been computed already."""
+    return LazyMap(feature.shape[2:], partial(take, feature))
+
+
+def take(feature: Tensor, cells: Tensor) -> Tensor:
+    """[U, C] from `feature` [N, C, H, W], with no copy of it if it is channels-last."""
+    (_, channels, height, width), (image, row, column) = feature.shape, cells.unbind(1)
+    return F.embedding((image * height + row) * width + column, feature.permute(0, 2, 3, 1).reshape(-1, channels))
+
+
+def parents(cells: Tensor) -> Tensor:
+    """[U, 3] The cells of the next coarser map that nearest-neighbour upsampling copies into these."""
+    return torch.cat([cells[:, :1], cells[:, 1:] // 2], dim=1)
 
 
 def cut_patches(features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[int, Tensor]:
-    """{level: [S, 3, 3, C]} The zero-padded neighbourhood of each cell."""
-    windows = {level: Window.around(centres, radius=1) for level, centres in cells.items()}
-    return {k: window.take(features[k]) * window.inside(features[k]) for k, window in windows.items()}
+    """{level: [U, 3, 3, C]} The zero-padded neighbourhood of each cell."""
+    return {level: whole(features[level]).patches(centres) for level, centres in cells.items()}

@@ -15,14 +15,14 @@ from repro.recipe import Recipe
 
 
 class AnchorSamples(NamedTuple):
-    """The S anchors that a batch's loss reads, level by level."""
+    """The S anchors that a batch's loss reads. Both they and their cells are padded with spare slots of zeros."""
 
-    cells: dict[int, Tensor]  # level -> [S on that level, 3] image, row, column
-    shapes: Tensor  # [S] which of its cell's anchors
+    cells: dict[int, Tensor]  # level -> [U on that level, 3] image, row and column of the distinct cells
+    places: Tensor  # [S] among the A anchors of each of those cells, level after level
     positive: Tensor  # [S] bool
     anchors: Tensor  # [S, 4]
-    objects: Tensor  # [S, 4] the box to predict; a negative's own
-    weights: Tensor  # [S] one over the number of samples in its group of images; zero for a spare slot
+    objects: Tensor  # [S, 4] the box that a positive is to predict
+    weights: Tensor  # [S] one over the number of samples in its group of images
 
 
 class Head(nn.Module):
@@ -34,37 +34,38 @@ class Head(nn.Module):
 
     def forward(self, feature: Tensor) -> tuple[Tensor, Tensor]:
         """A whole map [N, C, H, W] to logits [N, H * W * A] and offsets [N, H * W * A, 4]."""
-        return self._outputs(self.hidden(feature).permute(0, 2, 3, 1))
+        logits, offsets = self._outputs(self.hidden(feature).permute(0, 2, 3, 1).flatten(0, 2))
+        return logits.view(len(feature), -1), offsets.view(len(feature), -1, 4)
 
     def at_cells(self, patches: Tensor) -> tuple[Tensor, Tensor]:
-        """Patches [S, 3, 3, C] to the logits [S, A] and offsets [S, A, 4] of their middle cells."""
-        return self._outputs(self.hidden.on_patches(patches))
+        """Patches [U, 3, 3, C] to the logits [U * A] and offsets [U * A, 4] of their middle cells."""
+        return self._outputs(self.hidden.at_cells(patches))
 
     def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         hidden = hidden.relu_()
-        logits, offsets = widened(self.objectness.on_patches(hidden)), widened(self.offsets.on_patches(hidden))
-        return logits.flatten(1), offsets.unflatten(3, (-1, 4)).flatten(1, 3)
+        return widened(self.objectness.at_cells(hidden)).flatten(), widened(self.offsets.at_cells(hidden)).reshape(
+            -1, 4
+        )
 
 
 class RPN(nn.Module):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
         self.recipe, self.settings = recipe, recipe.rpn
-        per_cell = len(recipe.anchors.ratios) * len(recipe.anchor_sizes(recipe.rpn.levels[0]))
         names = ["shared"] if recipe.rpn.shared_head else map(str, recipe.rpn.levels)
-        self.heads = nn.ModuleDict({name: Head(recipe.head_channels, per_cell) for name in names})
+        self.heads = nn.ModuleDict({name: Head(recipe.head_channels, recipe.anchors_per_cell) for name in names})
 
     def head(self, level: int) -> Head:
         return cast(Head, self.heads["shared" if self.settings.shared_head else str(level)])
 
     def losses(self, patches: dict[int, Tensor], samples: AnchorSamples) -> dict[str, Tensor]:
-        """The loss, from the 3x3 patch [S, 3, 3, C] around each sampled cell: all that the head sees there."""
+        """The loss, from the 3x3 patch [U, 3, 3, C] around each sampled cell: all that the head sees there."""
+        if self.settings.shared_head:  # one large matrix product is quicker than one for each level
+            patches = {min(patches): torch.cat(list(patches.values()))}
         outputs = [self.head(level).at_cells(patch) for level, patch in patches.items()]
-        logits, offsets = (torch.cat(column) for column in zip(*outputs, strict=True))
-        sampled = torch.arange(len(logits), device=logits.device), samples.shapes
-        logits, offsets = logits[sampled], offsets[sampled]
+        logits, offsets = (torch.cat(column)[samples.places] for column in zip(*outputs, strict=True))
 
-        targets = encode(samples.anchors, samples.objects).to(offsets.dtype)
+        targets = encode(samples.anchors, samples.objects).where(samples.positive[:, None], 0).to(offsets.dtype)
         class_loss = F.binary_cross_entropy_with_logits(logits, samples.positive.to(logits), reduction="none")
         box_loss = F.smooth_l1_loss(offsets, targets, beta=self.settings.smooth_l1_beta, reduction="none")
         return {
