@@ -1,5 +1,7 @@
 """The training route against the dense one, which prediction uses, and folded BN against torchvision's ResNet."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from helpers import TABLE_1, recipe_of, write_split
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from repro.collector import collector_paused
 from repro.data.plan import View
 from repro.engine.loader import Batches
 from repro.engine.predict import build_model
@@ -144,3 +147,16 @@ def test_under_bf16_boxes_stay_in_32_bits_and_nms_still_removes_copies():
         proposals, _ = model.rpn.propose(features, size)
     assert (features[2].dtype, {boxes.dtype, scores.dtype, proposals.dtype}) == (torch.bfloat16, {torch.float32})
     assert sorted(labels.tolist()) == list(range(80))
+
+
+@pytest.mark.parametrize("row", ["1c", "joint"])
+def test_a_step_frees_its_feature_maps_without_the_cycle_collector(row, tmp_path):
+    images, canvas = SCENES["odd sizes"]
+    setup, maps = Setup(recipe_of(row), 2), []
+    model = seeded(build_model(setup))
+    model.backbone.register_forward_hook(lambda _, __, features: maps.extend(map(weakref.ref, features.values())))
+    views = [View(index, image[:2], canvas) for index, image in enumerate(images)]
+    [batch] = Batches(setup, Source(write_split(tmp_path, images).stored_in(tmp_path, "a")), training=True)[views]
+    with collector_paused():
+        sum(model(batch).values()).backward()
+        assert [one() is None for one in maps] == [True] * 4

@@ -51,23 +51,23 @@ class FPN(nn.Module):
         # With fixed shapes, the spare slots would outweigh the second saving.
         unbuilt = 2 if eager_on_cpu(features[self.finest]) else 1
         merged = {level: whole(values) for level, values in self._merged(features, self.finest + unbuilt).items()}
-
-        def merged_at(level: int, some: Tensor) -> Tensor:
-            terms = [merged[level + 1].read(parents(some))] if self._descends_to(level) else []
-            if str(level) in self.lateral:
-                terms.append(cast(Conv, self.lateral[str(level)]).at_cells(take(features[level], some)))
-            return reduce(torch.add, terms)
-
-        def output_at(level: int, some: Tensor) -> Tensor:
-            return cast(Conv, self.output[str(level)]).at_cells(merged[level].patches(some))
-
-        for level in range(self.finest, min(self.finest + unbuilt, self.top + 1)):
-            merged[level] = LazyMap(features[level].shape[2:], partial(merged_at, level))
-        pyramid = {level: LazyMap(merged[level].size, partial(output_at, level)) for level in map(int, self.output)}
+        for level in reversed(range(self.finest, min(self.finest + unbuilt, self.top + 1))):
+            compute = partial(self._merged_at, level, features[level], merged.get(level + 1))
+            merged[level] = LazyMap(features[level].shape[2:], compute)
+        pyramid = {k: LazyMap(merged[k].size, partial(self._output_at, k, merged[k])) for k in map(int, self.output)}
         return {
             level: pyramid[min(level, TOP_LEVEL)].patches(centres, spacing=1 if level <= TOP_LEVEL else 2)
             for level, centres in cells.items()
         }
+
+    def _output_at(self, level: int, merged: LazyMap, cells: Tensor) -> Tensor:
+        return cast(Conv, self.output[str(level)]).at_cells(merged.patches(cells))
+
+    def _merged_at(self, level: int, feature: Tensor, coarser: LazyMap | None, cells: Tensor) -> Tensor:
+        terms = [coarser.read(parents(cells))] if coarser is not None and self._descends_to(level) else []
+        if str(level) in self.lateral:
+            terms.append(cast(Conv, self.lateral[str(level)]).at_cells(take(feature, cells)))
+        return reduce(torch.add, terms)
 
     def _merged(self, features: Maps, down_to: int) -> Maps:
         merged: Maps = {}

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from repro.model.convolution import eager_on_cpu
 
-_CELL_SLOTS = 64  # each new shape costs a kernel its compilation, so cells are computed in multiples of this
-
 
 class LazyMap(NamedTuple):
     size: tuple[int, ...]  # height, width
@@ -26,7 +24,7 @@ class LazyMap(NamedTuple):
                 self.compute((cells * inside[..., None]).flatten(0, -2)).unflatten(0, inside.shape) * inside[..., None]
             )
         distinct, position = (((image * height + row) * width + column) * inside).unique(return_inverse=True)
-        distinct = F.pad(distinct, (0, -len(distinct) % _CELL_SLOTS))
+        distinct = F.pad(distinct, (0, slots(len(distinct)) - len(distinct)))
         values = self.compute(
             torch.stack([distinct // (height * width), distinct // width % height, distinct % width], 1)
         )
@@ -38,6 +36,12 @@ class LazyMap(NamedTuple):
         steps = torch.arange(-1, 2, device=cells.device)
         around = image, (row + steps[:, None]) * spacing, (column + steps) * spacing
         return self.read(torch.stack(torch.broadcast_tensors(*around), dim=-1))
+
+
+def slots(count: int) -> int:
+    """`count` rounded up to one of a few numbers, since each new shape costs a kernel its compilation and memory."""
+    step = 1 << max(6, count.bit_length() - 3)
+    return count + -count % step
 
 
 def whole(feature: Tensor) -> LazyMap:
