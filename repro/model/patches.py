@@ -20,15 +20,14 @@ class LazyMap(NamedTuple):
         (height, width), (image, row, column) = self.size, cells.unbind(-1)
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
         if not eager_on_cpu(cells):  # shapes must stay fixed, so a cell is computed as often as it is read
-            return (
-                self.compute((cells * inside[..., None]).flatten(0, -2)).unflatten(0, inside.shape) * inside[..., None]
-            )
-        distinct, position = (((image * height + row) * width + column) * inside).unique(return_inverse=True)
-        distinct = F.pad(distinct, (0, slots(len(distinct)) - len(distinct)))
-        values = self.compute(
-            torch.stack([distinct // (height * width), distinct // width % height, distinct % width], 1)
-        )
-        return F.embedding(position.where(inside, len(values)), F.pad(values, (0, 0, 0, 1)))
+            values = self.compute((cells * inside[..., None]).flatten(0, -2))
+            return values.unflatten(0, inside.shape) * inside[..., None]
+
+        numbers, position = (((image * height + row) * width + column) * inside).unique(return_inverse=True)
+        numbers = F.pad(numbers, (0, _slots(len(numbers)) - len(numbers)))
+        distinct = numbers // (height * width), numbers // width % height, numbers % width
+        values = F.pad(self.compute(torch.stack(distinct, dim=1)), (0, 0, 0, 1))  # and a row of zeros
+        return F.embedding(position.where(inside, len(numbers)), values)
 
     def patches(self, cells: Tensor, spacing: int = 1) -> Tensor:
         """[U, 3, 3, C] around the cells [U, 3] of the map that keeps one row and column in every `spacing`."""
@@ -36,12 +35,6 @@ class LazyMap(NamedTuple):
         steps = torch.arange(-1, 2, device=cells.device)
         around = image, (row + steps[:, None]) * spacing, (column + steps) * spacing
         return self.read(torch.stack(torch.broadcast_tensors(*around), dim=-1))
-
-
-def slots(count: int) -> int:
-    """`count` rounded up to one of a few numbers, since each new shape costs a kernel its compilation and memory."""
-    step = 1 << max(6, count.bit_length() - 3)
-    return count + -count % step
 
 
 def whole(feature: Tensor) -> LazyMap:
@@ -63,3 +56,9 @@ def parents(cells: Tensor) -> Tensor:
 def cut_patches(features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[int, Tensor]:
     """{level: [U, 3, 3, C]} The zero-padded neighbourhood of each cell."""
     return {level: whole(features[level]).patches(centres) for level, centres in cells.items()}
+
+
+def _slots(count: int) -> int:
+    """`count` rounded up to one of a few numbers, since each new shape costs a kernel its compilation and memory."""
+    step = 1 << max(6, count.bit_length() - 3)
+    return count + -count % step
