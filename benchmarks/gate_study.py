@@ -43,7 +43,7 @@ FAULTS = {
     "RPN loss divided per image, not per pair": Change("engine/loader.py", "weights = 1 / np", "weights = group / np"),
     "offset scales forgotten in decoding": Change("model/roi_head.py", "labels] * self.offset_scales", "labels]"),
     "width and height exchanged in RPN targets": Change(
-        "model/rpn.py", "samples.objects).to(", "samples.objects)[:, [0, 1, 3, 2]].to("
+        "model/rpn.py", "samples.objects).where(", "samples.objects)[:, [0, 1, 3, 2]].where("
     ),
     "rate never decays": Change("recipe.py", "self.rate * 0.1 **", "self.rate * 1.0 **"),
     "recall scored from IoU 0.55": Change("metrics/recall.py", "linspace(0.5, 0.95, 10)", "linspace(0.55, 0.95, 9)"),

@@ -43,9 +43,8 @@ class Head(nn.Module):
 
     def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         hidden = hidden.relu_()
-        return widened(self.objectness.at_cells(hidden)).flatten(), widened(self.offsets.at_cells(hidden)).reshape(
-            -1, 4
-        )
+        logits, offsets = self.objectness.at_cells(hidden), self.offsets.at_cells(hidden)
+        return widened(logits).flatten(), widened(offsets).reshape(-1, 4)
 
 
 class RPN(nn.Module):
