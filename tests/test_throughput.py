@@ -51,6 +51,21 @@ def test_torchvision_joins_where_it_applies(mode, command):
     assert "--recipe 1x" in command(SMOKE, "--task faster --impl torchvision", usual).err
 
 
+def test_a_disturbed_probe_of_the_peak_inflates_no_share(command, monkeypatch):
+    peaks = iter([100, 20])
+
+    def launch(launches):
+        [(_, job, folder)] = launches
+        folder.mkdir()
+        (folder / "log.jsonl").write_text('{"seconds": 1, "loading": 0}\n' * job.recipe.train.steps)
+        measured = {"peak_memory_bytes": 1, "flops_per_step": 50, "peak_flops_per_s": next(peaks)}
+        return [Outcome(environment={"hardware": "made up"}, measured=measured)]
+
+    monkeypatch.setattr(race, "launch", launch)
+    speeds = command(SMOKE, "--repeats 1 --impl repro,mmdet-tuned").json
+    assert [one["share_of_peak"] for one in speeds] == [0.5, 0.5]
+
+
 def test_the_clock_tells_loading_from_the_rest(monkeypatch):
     now = [0]
     monkeypatch.setattr("time.perf_counter", lambda: now[0])

@@ -81,7 +81,9 @@ class Race:
             for speed in speeds:
                 self._time(speed, repeat)
                 messages.print(f"{speed.impl} on {devices}, repeat {repeat + 1}: {speed.repeats[-1]:.3g} images/s")
-        return speeds
+        # The peak is the machine's, and a busy spell can only lower a probe of it.
+        peak = max(speed.peak_flops_per_s for speed in speeds)
+        return [replace(speed, peak_flops_per_s=peak) for speed in speeds]
 
     def method(self, batch: int) -> list[str]:
         recipe, context = self.recipe, self.experiment.context

@@ -76,7 +76,7 @@ def speed_table(title: str, speeds: Sequence[Speed], notes: Sequence[str]) -> Gr
         ]
         for speed in speeds
     ]
-    peak = max(speed.peak_flops_per_s for speed in speeds) / 1e12
+    peak = speeds[0].peak_flops_per_s / 1e12
     key = (
         "Model only leaves out the wait for the loader. GFLOP counts an image's convolutions and matrix products as "
         f"they were run; the measured peak is {peak:.2f} TFLOP/s."
