@@ -31,6 +31,8 @@ def test_implementations_take_turns(command, launched, tmp_path):
     assert all(0 < one["images_per_s"] < one["model_only_images_per_s"] for one in speeds)
     assert speeds[1]["flops_per_image"] == speeds[2]["flops_per_image"] > 1e6
     assert "projected to 8" in next(tmp_path.glob("out/*.md")).read_text()
+    # The report lists these sentences together, so each must say what was timed.
+    assert "ResNet-18 at short side 64" in json.loads(next(tmp_path.glob("out/*.finding.json")).read_text())["answer"]
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ class Race:
             options.catalog().recipe(ROWS[workload.task])
         )
         self.steps = workload.steps or (3 if self.experiment.device == "cpu" else 100)
+        self.model = f"ResNet-{self.recipe.backbone.depth} at short side {self.recipe.input.short_side}"
         self.images = f"generated scenes of {workload.shape}" if workload.shape else self.experiment.dataset.name
         self.images += f" with {workload.objects} objects each" * bool(workload.objects)
         self.environment: dict[str, str] = {}
@@ -86,11 +87,10 @@ class Race:
         return [replace(speed, peak_flops_per_s=peak) for speed in speeds]
 
     def method(self, batch: int) -> list[str]:
-        recipe, context = self.recipe, self.experiment.context
-        weights = self.workload.weights or f"{recipe.backbone.weights} backbone, untrained heads"
+        weights = self.workload.weights or f"{self.recipe.backbone.weights} backbone, untrained heads"
         return [
-            f"Recipe {context.recipe}, ResNet-{recipe.backbone.depth} at short side {recipe.input.short_side} "
-            f"({weights}), {batch} a step of {self.images}; {self.environment['hardware']}.",
+            f"Recipe {self.experiment.context.recipe}, {self.model} ({weights}), "
+            f"{batch} a step of {self.images}; {self.environment['hardware']}.",
             f"End to end, on the slowest rank. Median of {self.workload.repeats} interleaved repeats of {self.steps} "
             f"steps, after {WARM_UP_STEPS} or more of warm-up. Canvas shapes: {len(self.canvases)}"
             + ", each compiled during warm-up" * self.compiled

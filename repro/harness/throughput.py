@@ -41,7 +41,7 @@ def measure(options: Options, workload: Workload, impls: Sequence[str]) -> Findi
     first = ours or speeds[0]
     finding = Finding(
         topic="throughput",
-        answer=f"{title}, on {race.images} ({race.environment['hardware']}): "
+        answer=f"{title}, {race.model}, on {race.images} ({race.environment['hardware']}): "
         + ", ".join([f"{first.impl} does {first.rate:.3g} images/s", *leads])
         + ".",
         passed=passed,
