@@ -33,6 +33,7 @@ def test_agreement(ours, theirs, comparable, difference, allowed):
     agreement = table.agreement(table.lines[0], "mmdet")
     assert agreement == pytest.approx((difference, allowed))
     assert agreement.holds == (abs(difference) <= allowed)
+    assert table.differs() != agreement.holds
 
 
 def test_an_undefined_score_gets_no_verdict():

@@ -107,6 +107,10 @@ class Comparison:
         error = statistics.stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0.0
         return Agreement(statistics.fmean(gaps), max(0.5 if self.context.comparable else 2.0, 2 * error))
 
+    def differs(self) -> bool:
+        found = (self.agreement(line, impl) for line in self.lines for impl in line.cells if "repro" in line.cells)
+        return any(agreement and not agreement.holds for agreement in found)
+
     def gap_to_published(self, line: Line, impl: str) -> float | None:
         measured, published = line.cells[impl].mean(self.headline), self.published(line)[1].get(self.headline)
         if not self.context.comparable or measured is None or published is None:

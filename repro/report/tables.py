@@ -109,6 +109,11 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         yield ("Changed settings: " + ", ".join(f"{name}={value}" for name, value in context.changes.items()) + ".")
     matching = "AR is by best-pair matching. " * comparison.proposals
     yield f"{matching}± is the standard deviation over seeds. Agreement is judged on {comparison.headline}."
+    if comparison.differs():
+        yield (
+            "Each side draws its own samples, so few seeds or few validation images can differ by chance. More --seeds "
+            "measure that noise; `fpn-repro parity` checks whether the two compute the same function."
+        )
     if not context.comparable and any(comparison.published(line)[1] for line in comparison.lines):
         yield "Published numbers come from the whole schedule on COCO, so the measured ones do not compare with them."
 
