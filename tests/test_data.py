@@ -48,7 +48,7 @@ def test_real_exports_load(real_data):
         ("train", lambda c: c.pop("categories"), "missing required field `categories`"),
         ("train", lambda c: c["annotations"][1].update(bbox=[1, 2, 3]), "annotations[1]: Expected `array` of length 4"),
         ("train", lambda c: c["annotations"][1].update(bbox=[1, 2, 3, float("nan")]), "finite"),
-        ("train", lambda c: c["annotations"][0].update(image_id=77), "does not list (1): 77"),
+        ("train", lambda c: c["annotations"][1].update(image_id=77), "does not list (1): 77 (first in record 1)"),
         ("train", lambda c: c["images"][1].update(id=1), "more than one image (1): 1"),
         ("train", lambda c: [one.update(iscrowd=1) for one in c["annotations"]], "no training box"),
         ("val", lambda c: c["images"][0].update(file_name="gone.png"), "gone.png: No such file"),

@@ -1,6 +1,7 @@
 """What the throughput harness runs and reports. How fast anything is belongs to the benchmarks."""
 
 import json
+from itertools import repeat
 
 import pytest
 import torch
@@ -53,17 +54,25 @@ def test_torchvision_joins_where_it_applies(mode, command):
     assert "--recipe 1x" in command(SMOKE, "--task faster --impl torchvision", usual).err
 
 
-def test_a_disturbed_probe_of_the_peak_inflates_no_share(command, monkeypatch):
-    peaks = iter([100, 20])
+def make_up_timings(monkeypatch, seconds, peaks):
+    """Nothing runs: each step takes `seconds` for 50 FLOP. Returns the list that gathers the jobs."""
+    jobs, peaks = [], iter(peaks)
 
     def launch(launches):
         [(_, job, folder)] = launches
+        jobs.append(job)
         folder.mkdir()
-        (folder / "log.jsonl").write_text('{"seconds": 1, "loading": 0}\n' * job.recipe.train.steps)
+        line = json.dumps({"seconds": seconds, "loading": 0}) + "\n"
+        (folder / "log.jsonl").write_text(line * job.recipe.train.steps)
         measured = {"peak_memory_bytes": 1, "flops_per_step": 50, "peak_flops_per_s": next(peaks)}
         return [Outcome(environment={"hardware": "made up"}, measured=measured)]
 
     monkeypatch.setattr(race, "launch", launch)
+    return jobs
+
+
+def test_a_disturbed_probe_of_the_peak_inflates_no_share(command, monkeypatch):
+    make_up_timings(monkeypatch, seconds=1, peaks=[100, 20])
     speeds = command(SMOKE, "--repeats 1 --impl repro,mmdet-tuned").json
     assert [one["share_of_peak"] for one in speeds] == [0.5, 0.5]
 
@@ -93,18 +102,7 @@ def test_the_clock_tells_loading_from_the_rest(monkeypatch):
     ],
 )
 def test_hours_and_verdict_from_made_up_gpus(flags, seconds, status, words, command, monkeypatch, tmp_path):
-    jobs = []
-
-    def launch(launches):
-        [(_, job, folder)] = launches
-        jobs.append(job)
-        folder.mkdir()
-        line = json.dumps({"seconds": seconds, "loading": 0}) + "\n"
-        (folder / "log.jsonl").write_text(line * job.recipe.train.steps)
-        measured = {"peak_memory_bytes": 1, "flops_per_step": 1, "peak_flops_per_s": 1}
-        return [Outcome(environment={"hardware": "made up"}, measured=measured)]
-
-    monkeypatch.setattr(race, "launch", launch)
+    jobs = make_up_timings(monkeypatch, seconds, peaks=repeat(100))
     monkeypatch.setattr(Options, "chosen_device", lambda _: "cuda")
     result = command("throughput --impl repro --repeats 1 --set backbone.weights=random --out out", flags)
     assert (result.status, [word for word in words if word not in result.out]) == (status, [])

@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from itertools import chain
+from itertools import chain, count
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,11 +68,11 @@ def read_results(path: Path, truth: Split, *, proposals: bool = False) -> Detect
     problems = Problems()
     results = read_records(path, list[Result], problems) or []
     image_ids, class_ids = (json.loads(f"[{','.join(ids.tolist())}]") for ids in (truth.image_ids, truth.class_ids))
-    images = _positions([one.image_id for one in results], image_ids, "image", path, problems)
+    images = _positions(results, image_ids, "image", path, problems)
     if proposals:
         labels = np.zeros(len(results), dtype=np.int64)
     else:
-        labels = _positions([one.category_id for one in results], class_ids, "category", path, problems)
+        labels = _positions(results, class_ids, "category", path, problems)
     problems.raise_errors()
     scores = np.fromiter(map(attrgetter("score"), results), np.float64, len(results))
     return Detections.in_order(images, _boxes(results), scores, labels)
@@ -84,8 +84,8 @@ def _as_arrays(content: AnnotationFile, path: Path, problems: Problems) -> dict[
     categories = sorted(content.categories, key=lambda category: _id_order(category.id))
     image_ids, class_ids = [image.id for image in images], [category.id for category in categories]
     objects = content.annotations
-    owners = _positions([one.image_id for one in objects], image_ids, "image", path, problems)
-    labels = _positions([one.category_id for one in objects], class_ids, "category", path, problems)
+    owners = _positions(objects, image_ids, "image", path, problems)
+    labels = _positions(objects, class_ids, "category", path, problems)
     xywh, areas = _boxes(objects), np.array([one.area or 0.0 for one in objects])
     sizes = np.array([(image.height or 0, image.width or 0) for image in images])
 
@@ -126,15 +126,18 @@ def _id_order(id_: Id) -> tuple[int, str]:
     return len(str(id_)), str(id_)
 
 
-def _positions(references: list[Any], ids: Sequence[Id], kind: str, path: Path, problems: Problems) -> Array:
-    """Where each reference stands in `ids`. Some exporters quote numbers, so 7 and "7" are one id."""
+def _positions(records: Sequence[Any], ids: Sequence[Id], kind: str, path: Path, problems: Problems) -> Array:
+    """Where each record's `{kind}_id` stands in `ids`. Some exporters quote numbers, so 7 and "7" are one id."""
     position = {str(id_): index for index, id_ in enumerate(ids)}
-    repeated = [id_ for id_, count in Counter(map(str, ids)).items() if count > 1]
+    repeated = [id_ for id_, times in Counter(map(str, ids)).items() if times > 1]
     problems.add("error", path, f"ids given to more than one {kind}", repeated)
-    used = {reference: position.get(str(reference), -1) for reference in dict.fromkeys(references)}
+
+    seen: dict[Any, int] = defaultdict(count().__next__)  # numbers the distinct ids, so the records are read once
+    numbers = np.fromiter(map(seen.__getitem__, map(attrgetter(f"{kind}_id"), records)), np.int64, len(records))
+    used = {id_: position.get(str(id_), -1) for id_ in seen}
     unlisted = [id_ for id_, index in used.items() if index < 0]
-    unlisted[:3] = [f"{id_} (first in record {references.index(id_)})" for id_ in unlisted[:3]]
+    unlisted[:3] = [f"{id_} (first in record {np.argmax(numbers == seen[id_])})" for id_ in unlisted[:3]]
     problems.add("error", path, f"{kind} ids that the annotation file does not list", unlisted)
     requoted = [id_ for id_, index in used.items() if index >= 0 and id_ != ids[index]]
     problems.add("repaired", path, f"{kind} ids that are quoted in one place and not in another", requoted)
-    return np.fromiter(map(used.__getitem__, references), np.int64, len(references))
+    return np.fromiter(used.values(), np.int64)[numbers]

@@ -108,7 +108,7 @@ class Comparison:
         return Agreement(statistics.fmean(gaps), max(0.5 if self.context.comparable else 2.0, 2 * error))
 
     def differs(self) -> bool:
-        found = (self.agreement(line, impl) for line in self.lines for impl in line.cells if "repro" in line.cells)
+        found = (self.agreement(line, impl) for line in self.lines for impl in line.cells if impl != "repro")
         return any(agreement and not agreement.holds for agreement in found)
 
     def gap_to_published(self, line: Line, impl: str) -> float | None:
