@@ -110,8 +110,24 @@ def test_a_rank_that_sees_only_empty_images(nproc, tmp_path):
     assert_same_run(*runs)
 
 
+# A gloo thread that frees a tensor while Python shuts down aborts the process. That is rare, so this makes it certain.
+ABORT_IF_GLOO_OUTLIVES_PYTHON = """
+import os, sys
+
+class Probe:
+    def __del__(self):
+        for task in os.listdir("/proc/self/task"):
+            if b"gloo" in os.read(os.open(f"/proc/self/task/{task}/comm", os.O_RDONLY), 16):
+                os.abort()
+
+sys.ps1 = Probe()  # among the first things that the shutdown frees
+"""
+
+
 @pytest.mark.parametrize("row", ["1c", pytest.param("2c", marks=SLOW)])
-def test_two_torchrun_nodes(row, command, tmp_path):
+def test_two_torchrun_nodes(row, command, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(ABORT_IF_GLOO_OUTLIVES_PYTHON)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --local-addr 127.0.0.1 --rdzv-backend c10d"
@@ -177,7 +193,7 @@ def test_killed_at_random_moments_a_run_ends_with_the_very_same_weights(impl, ki
 
     resumed = finish(start(tmp_path, flags, "--out out"))
     [run] = tmp_path.glob("out/runs/*")
-    assert ([entry["step"] for entry in read_log(run)], list(run.glob(".partial*"))) == (
+    assert ([entry["step"] for entry in read_log(run)], list(run.glob(".*"))) == (
         list(range(1, 15 * kills + 1)),
         [],
     )

@@ -4,6 +4,7 @@ Given no folder, it reads them from standard input as lines of JSON. On standard
 progress, and then an empty line.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -47,8 +48,17 @@ def main(folders: Iterable[Path]) -> None:
             os._exit(1)  # an orderly exit could wait for ever on the collectives that are pending
         report()
     if dist.is_initialized():
-        dist.destroy_process_group()
+        _end_rank()
     gc.freeze()  # spares the exit a search of every object
+
+
+def _end_rank() -> None:
+    """Exit without shutting Python down. gloo's threads outlive their group, and one that frees a tensor during the
+    shutdown aborts the process."""
+    dist.destroy_process_group()
+    atexit._run_exitfuncs()  # these end the processes of loaders and of the compiler
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
