@@ -52,7 +52,11 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
     try:
+        partial.touch()
+        usual_mode = partial.stat().st_mode
         yield partial
+        if partial.stat().st_mode != usual_mode:  # safetensors renames a private temporary file to this name
+            partial.chmod(usual_mode)
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(path)
@@ -62,7 +66,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def remove_partial_files(folder: Path) -> None:
     """What a killed writer left. Call it only while holding the folder's lock."""
-    for partial in folder.glob(".partial-*"):
+    for partial in (*folder.glob(".partial-*"), *folder.glob(".tmp??????")):  # ours, and those of safetensors
         partial.unlink(missing_ok=True)
 
 
