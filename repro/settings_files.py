@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -12,7 +12,6 @@ from repro.files import read_limited
 from repro.recipe import Settings
 
 MAX_YAML_BYTES = 1 << 20
-Kind = TypeVar("Kind", bound=Settings)
 
 
 def explain(error: ValidationError) -> str:
@@ -28,7 +27,7 @@ def _complaint(item: Any) -> str:
     return f"{place}: {message}" if place else message
 
 
-def read_settings(path: Path, kind: type[Kind]) -> Kind:
+def read_settings[Kind: Settings](path: Path, kind: type[Kind]) -> Kind:
     content = read_yaml(path)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a mapping with keys such as `settings`.")

@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from repro.data.coco import read_annotations
 from repro.data.plan import Plan
-from repro.engine import train
 from repro.engine.checkpoint import load_model
 from repro.engine.feed import on_device
 from repro.engine.loader import Batches
@@ -152,7 +151,7 @@ def test_compiled_equals_eager(row, backend, tmp_path):
         )
         network = model
         if compiled and backend == "inductor":
-            network = train.compiled(model, Setup(model.recipe, 2, device=DEVICE))
+            network = Setup(model.recipe, 2, device=DEVICE).compile(model)
         elif compiled:
             network = torch.compile(model, backend=backend, dynamic=False)
         losses = network(batch)

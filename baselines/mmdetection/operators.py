@@ -4,6 +4,7 @@ These models call two of them, NMS and RoIAlign, and torchvision has both. Compi
 installed mmcv has them, or after `load_compiled`.
 """
 
+import pkgutil
 import sys
 from collections.abc import Callable
 from importlib import machinery, util
@@ -13,6 +14,9 @@ from typing import NoReturn
 
 import torchvision
 from torch import Tensor
+
+# mmcv and mmengine look for the operators with this function, which Python 3.14 removed.
+pkgutil.find_loader = util.find_spec  # type: ignore[attr-defined]
 
 COMPILED = util.find_spec("mmcv._ext") is not None
 

@@ -33,7 +33,7 @@ from repro.data.split import Found
 from repro.engine import ranks
 from repro.engine.checkpoint import State
 from repro.engine.journal import Journal
-from repro.engine.side import Setup, Source, Trace, current_state, restore_momentum
+from repro.engine.side import Setup, Source, Trace, allocate_gradients, current_state, restore_momentum
 from repro.files import write_text
 
 
@@ -117,7 +117,7 @@ class _Runner(Runner):
     """The stock Runner moves the model to any GPU it sees, and writes its config out as Python source."""
 
     def wrap_model(self, _: Any, model: Any) -> Any:
-        return MMDistributedDataParallel(module=model, broadcast_buffers=False) if ranks.count() > 1 else model
+        return MMDistributedDataParallel(module=model, forward_sync_buffers=False) if ranks.count() > 1 else model
 
     def dump_config(self) -> None: ...
 
@@ -136,6 +136,10 @@ class _JournalHook(Hook):
         for _ in range(self.start.step * self.per_step):
             for scheduler in runner.param_schedulers:
                 scheduler.step()
+        if self.setup.compiled:
+            allocate_gradients(runner.model)
+            optimiser = runner.optim_wrapper.optimizer
+            runner.optim_wrapper.zero_grad = partial(optimiser.zero_grad, set_to_none=False)
         # DDP takes the mean over ranks.
         runner.optim_wrapper.scale_loss = lambda loss: loss * (self.share * ranks.count())
         runner.train_loop.dataloader_iterator = self.setup.clock.loading(runner.train_loop.dataloader_iterator)

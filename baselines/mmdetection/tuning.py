@@ -15,8 +15,11 @@ def tune(model: Any, setup: Setup) -> None:
     model.to(setup.dtype)
     model.data_preprocessor.dtype = setup.dtype
     if setup.variant != "stock":
-        model.to(memory_format=torch.channels_last)
-        model.data_preprocessor.memory_format = torch.channels_last
+        # With AVX2, oneDNN's channels-last backward pass is faulty for a strided 1x1 convolution
+        # of fewer than 8 channels.
+        if setup.on_cuda or setup.recipe.backbone.width >= 8:
+            model.to(memory_format=torch.channels_last)
+            model.data_preprocessor.memory_format = torch.channels_last
         _fold_batch_norm(model.backbone)
         if setup.compiled:
             _compile_layers(model, setup)
@@ -33,10 +36,10 @@ def _fold_batch_norm(backbone: Any) -> None:
 
 def _compile_layers(model: Any, setup: Setup) -> None:
     """The parts with fixed shapes. Matching, sampling and proposals follow the data, and break a graph constantly."""
-    model.extract_feat = torch.compile(model.extract_feat, dynamic=False)
+    model.extract_feat = setup.compile(model.extract_feat)
     if setup.recipe.has_rpn:
         head = model.rpn_head if setup.recipe.has_roi_head else model.bbox_head
-        head.forward = torch.compile(head.forward, dynamic=False)
+        head.forward = setup.compile(head.forward)
 
 
 def _mix_precision(model: Any, setup: Setup) -> None:

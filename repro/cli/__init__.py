@@ -1,6 +1,5 @@
-"""Thin commands: parse, call a harness, print. Each imports its harness late, so that `--help` is quick."""
+"""Thin commands: parse, call a harness, print. Harnesses are imported lazily, so that `--help` is quick."""
 
-import atexit
 import gc
 import signal
 import sys
@@ -10,6 +9,7 @@ import typer
 from repro.cli import anchors, compare, data, gate, models, score
 from repro.errors import ReproError
 from repro.runs import cluster
+lazy from repro.runs import launcher
 
 app = typer.Typer(
     help="Reproduce and benchmark Feature Pyramid Networks beside MMDetection.",
@@ -26,13 +26,10 @@ for name, group in {"anchors": anchors, "gate": gate, "data": data}.items():
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as orderly as Ctrl-C
-    # A command makes many objects and few cycles, and there is no use in looking for any as it exits.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    gc.set_threshold(200_000)  # a command makes many objects and few cycles
     try:
         if cluster.size() == 1:
             app(prog_name="fpn-repro")
-        from repro.runs import launcher
 
         if cluster.is_follower():
             return launcher.follow()

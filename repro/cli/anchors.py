@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from repro.cli import flags
 from repro.cli.flags import Json, comma_list, conclude, print_json, with_options
 from repro.errors import InputError
-
-if TYPE_CHECKING:
-    from repro.harness.options import Options
+lazy from repro.harness import anchors
+lazy from repro.harness.options import Options
 
 app = typer.Typer(help="Which anchors cover my objects?", no_args_is_help=True)
 
@@ -23,12 +22,11 @@ _OF_TRAINING = ("anchors", "precision", "device", "nproc", "compile", "scorer", 
 @app.command()
 @with_options(*flags.OF_DATA, *_OF_TRAINING, profile="full")
 def show(
-    options: "Options",
+    options: Options,
     name: Annotated[str, typer.Argument(help="A named set, such as fpn or faster-rcnn-9, or a YAML file.")],
     as_json: Json = False,
 ) -> None:
     """The boxes of a set's first cell, and a drawing of them."""
-    from repro.harness import anchors
 
     boxes, table = anchors.show(options, name)
     print_json(boxes) if as_json else table.show()
@@ -37,7 +35,7 @@ def show(
 @app.command()
 @with_options("anchors")
 def compare(
-    options: "Options",
+    options: Options,
     annotations: Annotations = None,
     sets: Annotated[str, typer.Option(help="Names or files, such as fpn,mine.yaml. [default: every named set]")] = "",
     train: Annotated[bool, typer.Option("--train", help="Also train an RPN with each set.")] = False,
@@ -47,7 +45,6 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """How well each set covers the training objects. Without --train, the profile is `full` unless given."""
-    from repro.harness import anchors
 
     trained_by = comma_list(impl) if train else []
     conclude(anchors.compare(_on(options, annotations), comma_list(sets), trained_by, seeds, plots), as_json)
@@ -56,7 +53,7 @@ def compare(
 @app.command()
 @with_options(*_OF_TRAINING, profile="full")
 def search(
-    options: "Options",
+    options: Options,
     annotations: Annotations = None,
     start: Annotated[str, typer.Option(help="The set to beat. It gives the levels and the convention.")] = "fpn",
     budget: Annotated[int | None, typer.Option(min=1, help="Anchors per image. [default: as many as --start]")] = None,
@@ -64,12 +61,11 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Fit sizes and ratios on the training split, and report them on the validation split."""
-    from repro.harness import anchors
 
     conclude(anchors.search(_on(options, annotations), start, budget, plots), as_json)
 
 
-def _on(options: "Options", annotations: Path | None) -> "Options":
+def _on(options: Options, annotations: Path | None) -> Options:
     if annotations and (options.data or not annotations.is_file()):
         raise InputError(
             "Give --data or --annotations, not both." if options.data else f"There is no file {annotations}."

@@ -2,14 +2,18 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from repro.cli.flags import OF_KEPT_RUNS, Json, Rows, comma_list, conclude, print_json, with_options
-
-if TYPE_CHECKING:
-    from repro.harness.options import Options
+lazy from repro.harness import parity as parity_harness
+lazy from repro.harness import reproduce as reproduce_harness
+lazy from repro.harness import throughput as throughput_harness
+lazy from repro.harness.options import Options
+lazy from repro.harness.race import Workload
+lazy from repro.report.page import write_report
+lazy from repro.report.tables import for_terminal
 
 app = typer.Typer()
 
@@ -17,7 +21,7 @@ app = typer.Typer()
 @app.command()
 @with_options()
 def reproduce(
-    options: "Options",
+    options: Options,
     what: Annotated[Literal["rpn", "detection"], typer.Argument(help="rpn: Table 1. detection: Tables 2, 3 and 5.")],
     rows: Rows = "",
     impl: Annotated[str, typer.Option(help="The implementations to run.")] = "repro,mmdet",
@@ -25,11 +29,9 @@ def reproduce(
     as_json: Json = False,
 ) -> None:
     """The paper's tables: ours beside MMDetection beside the published numbers."""
-    from repro.harness import reproduce as harness
-    from repro.report.tables import for_terminal
 
-    chosen = harness.choose_rows(options.catalog(), comma_list(rows), proposals=what == "rpn")
-    result = harness.reproduce(options, chosen, comma_list(impl), seeds)
+    chosen = reproduce_harness.choose_rows(options.catalog(), comma_list(rows), proposals=what == "rpn")
+    result = reproduce_harness.reproduce(options, chosen, comma_list(impl), seeds)
     if as_json:
         print_json(result.runs)
     else:
@@ -42,18 +44,17 @@ def reproduce(
 
 @app.command()
 @with_options("precision", "nproc", "compile", "scorer", *OF_KEPT_RUNS, profile="demo")
-def parity(options: "Options", rows: Rows = "1c,2c,joint", as_json: Json = False) -> None:
+def parity(options: Options, rows: Rows = "1c,2c,joint", as_json: Json = False) -> None:
     """Compare both implementations stage by stage, and name the first that differs. --rows all takes every row."""
-    from repro.harness import parity as harness
 
-    finding = harness.report(options, harness.choose_rows(options.catalog(), comma_list(rows)))
+    finding = parity_harness.report(options, parity_harness.choose_rows(options.catalog(), comma_list(rows)))
     conclude(finding, as_json)
 
 
 @app.command()
 @with_options("scorer", *OF_KEPT_RUNS, profile="full")
 def throughput(
-    options: "Options",
+    options: Options,
     task: Annotated[Literal["rpn", "fast", "faster"], typer.Option(help="The model to time.")] = "rpn",
     inference: Annotated[bool, typer.Option("--inference", help="Time prediction, one image at a time.")] = False,
     shape: Annotated[str | None, typer.Option(help="HxW: time generated images of this size only.")] = None,
@@ -68,11 +69,9 @@ def throughput(
     as_json: Json = False,
 ) -> None:
     """The speed of each implementation from one interleaved run, and the hours that the schedule would take."""
-    from repro.harness import throughput as harness
-    from repro.harness.race import Workload
 
     workload = Workload(task, inference, shape, objects, batch, steps, repeats, weights)
-    conclude(harness.measure(options, workload, comma_list(impl)), as_json)
+    conclude(throughput_harness.measure(options, workload, comma_list(impl)), as_json)
 
 
 @app.command()
@@ -81,7 +80,6 @@ def report(
     as_json: Json = False,
 ) -> None:
     """One HTML page from stored runs alone, with no training and no network. Tables and plots go to DIR/report."""
-    from repro.report.page import write_report
 
     page = write_report(folder).resolve()
     print_json({"report": str(page)}) if as_json else print(page)

@@ -7,6 +7,10 @@ import typer
 
 from repro.cli import flags
 from repro.cli.flags import Json, print_json
+lazy from repro.data.download import ARCHIVES, OFFICIAL, download_coco
+lazy from repro.data.layouts import DataSource
+lazy from repro.harness.data_check import check_data
+lazy from repro.runs.progress import progress_bar
 
 app = typer.Typer(help="Check your data, or fetch COCO.", no_args_is_help=True)
 
@@ -23,8 +27,6 @@ def check(
     as_json: Json = False,
 ) -> None:
     """List every problem at once, with what is kept, repaired and dropped. Exits 1 if there is an error."""
-    from repro.data.layouts import DataSource
-    from repro.harness.data_check import check_data
 
     source = DataSource(data, None, train_images, val_annotations, val_images, rescale=rescale)
     result = check_data(source, images=images, plots=out)
@@ -46,8 +48,6 @@ def download(
     mirror: Annotated[str | None, typer.Option(help="A server with the official paths and archives.")] = None,
 ) -> None:
     """Fetch, verify and unpack COCO 2017. After an interruption, the same command carries on."""
-    from repro.data.download import ARCHIVES, OFFICIAL, download_coco
-    from repro.runs.progress import progress_bar
 
     names = [name for name in ARCHIVES if not (val_only and name == "train2017")]
     with progress_bar("starting") as show:

@@ -5,12 +5,12 @@ import json
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Exit, Option
 
-if TYPE_CHECKING:
-    from repro.report.finding import Finding
+lazy from repro.harness.options import Options
+lazy from repro.report.finding import Finding
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of a table.")]
 Rows = Annotated[str, Option(help="Rows to run, such as a,c or 2c,3c.", show_default=False)]
@@ -66,7 +66,6 @@ def with_options(*without: str, **defaults: Any) -> Callable[[Callable[..., None
 
         @wraps(command)
         def wrapper(**given: Any) -> None:
-            from repro.harness.options import Options
 
             shared = {name: given.pop(name) for name in names}
             stated = {name: value for name, value in shared.items() if value is not None and value is not False}
@@ -92,7 +91,7 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, indent=1, allow_nan=False))
 
 
-def conclude(finding: "Finding", as_json: bool) -> None:
+def conclude(finding: Finding, as_json: bool) -> None:
     if as_json:
         print_json(finding.data)
     else:

@@ -1,16 +1,18 @@
 """The regression gate's commands."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from repro.cli import flags
 from repro.cli.flags import Json, print_json, with_options
 from repro.errors import InputError
-
-if TYPE_CHECKING:
-    from repro.harness.options import Options
+lazy from repro.files import RESOURCES
+lazy from repro.harness.gate import commands, reference
+lazy from repro.harness.options import Options
+lazy from repro.report.gate import EXIT_STATUS
+lazy from repro.runs.progress import messages
 
 app = typer.Typer(help="Did my change cost AP or AR?", no_args_is_help=True)
 
@@ -21,7 +23,7 @@ Results = Annotated[Path | None, typer.Option(help="Gate anyone's COCO result fi
 @app.command()
 @with_options("out", "scorer", *flags.OF_KEPT_RUNS)
 def record(
-    options: "Options",
+    options: Options,
     file: Annotated[Path, typer.Argument(help="The JSON file to write. Weights and boxes go beside it.")],
     task: Annotated[Literal["rpn", "faster"], typer.Option(help="Proposals alone, or a detector.")] = "faster",
     seeds: Annotated[int, typer.Option(min=0, max=1000, help="Short runs; 0 for fixed weights only.")] = 5,
@@ -33,7 +35,6 @@ def record(
     as_json: Json = False,
 ) -> None:
     """Store a reference. The profile is `gate` unless given, or `quick` with --data."""
-    from repro.harness.gate import commands, reference
 
     reference.refuse_overwriting(file, overwrite)
     if seeds == 1:
@@ -53,7 +54,7 @@ def record(
 @app.command()
 @with_options("scorer", *flags.OF_KEPT_RUNS, recipe=None, precision=None)
 def check(
-    options: "Options",
+    options: Options,
     file: Annotated[
         Path | None, typer.Argument(help="The reference. [default: the project's own, or none with --against]")
     ] = None,
@@ -70,10 +71,6 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Exits 0 for pass, 1 for fail and 3 for inconclusive. Flags that are not given are the reference's."""
-    from repro.files import RESOURCES
-    from repro.harness.gate import commands
-    from repro.report.gate import EXIT_STATUS
-    from repro.runs.progress import messages
 
     rules, out = commands.Rules(level, margin, band, seeds), options.out or Path("outputs/gate")
     if not (file or against or truth) and (own := RESOURCES / "results/gate/faster.json").exists():

@@ -1,16 +1,18 @@
 """Commands about one model."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from repro.cli import flags
 from repro.cli.flags import Json, print_json, with_options
 from repro.cli.score import show_scores
-
-if TYPE_CHECKING:
-    from repro.harness.options import Options
+lazy from repro.harness import single
+lazy from repro.harness.exchange import export_weights, import_weights
+lazy from repro.harness.options import Options
+lazy from repro.harness.predict import Predictor, predict_folder
 
 app = typer.Typer()
 weights_app = typer.Typer(help="Checkpoints from and to MMDetection.", no_args_is_help=True)
@@ -23,14 +25,13 @@ Proposer = Annotated[Path | None, typer.Option(help="For a Fast R-CNN: the weigh
 @app.command()
 @with_options(recipe="1x")
 def train(
-    options: "Options",
+    options: Options,
     row: Annotated[str, typer.Option(help="The architecture, such as joint, 1c or 2c.")] = "joint",
     impl: flags.Impl = "repro",
     seed: Annotated[int, typer.Option(min=0, max=2**31)] = 0,
     as_json: Json = False,
 ) -> None:
     """Train one model, and score it on the validation split."""
-    from repro.harness import single
 
     weights, proposer, scores, data = single.train(options, row, impl, seed)
     if as_json:
@@ -43,7 +44,7 @@ def train(
 @app.command()
 @with_options("recipe", "profile", "overrides", "anchors", "out", "compile", *flags.OF_KEPT_RUNS)
 def evaluate(
-    options: "Options",
+    options: Options,
     weights: Model,
     proposer: Proposer = None,
     impl: flags.Impl = "repro",
@@ -52,9 +53,6 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """A model's scores on the validation split of a data set."""
-    from dataclasses import replace
-
-    from repro.harness import single
 
     data, summary = single.evaluate(replace(options, out=out), weights, proposer, impl)
     title = f"{weights}, on {data}"
@@ -74,7 +72,6 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """A model's boxes on any images, as COCO results and as pictures."""
-    from repro.harness.predict import Predictor, predict_folder
 
     predictor = Predictor(weights, proposer, device=device, precision=precision)
     results = predict_folder(predictor, images, out, min_score if pictures else None)
@@ -96,7 +93,6 @@ def import_(
     data: Annotated[Path | None, typer.Option(help="A data set to take category ids from.")] = None,
 ) -> None:
     """Convert MMDetection's checkpoint to a model file of ours. No code in it is run."""
-    from repro.harness.exchange import import_weights
 
     model = import_weights(source, target, recipe, profile, overrides or [], data).recipe
     kind = "an RPN" if model.task == "rpn" else "a detector"
@@ -106,7 +102,6 @@ def import_(
 @weights_app.command("export")
 def export(source: Model, target: Annotated[Path, typer.Argument(help="The .pth file to write.")]) -> None:
     """Convert a model file of ours to a checkpoint for MMDetection."""
-    from repro.harness.exchange import export_weights
 
     export_weights(source, target)
     print(f"Wrote {target}.")

@@ -8,6 +8,12 @@ import typer
 
 from repro.cli.flags import Json, Scorer, print_json
 from repro.errors import InputError
+lazy from repro.data.coco import read_annotations, read_results
+lazy from repro.data.problems import Problems
+lazy from repro.metrics.cautions import cautions
+lazy from repro.metrics.coco import Precision, coco_recall
+lazy from repro.metrics.recall import BestPairRecall
+lazy from repro.report.grid import Grid, points
 
 app = typer.Typer()
 
@@ -23,11 +29,6 @@ def score(
     as_json: Json = False,
 ) -> None:
     """COCO's twelve statistics of detections, or the average recall of proposals."""
-    from repro.data.coco import read_annotations, read_results
-    from repro.data.problems import Problems
-    from repro.metrics.cautions import cautions
-    from repro.metrics.coco import Precision, coco_recall
-    from repro.metrics.recall import BestPairRecall
 
     if (matching and not proposals) or (per_class and proposals):
         raise InputError("--matching goes with --proposals, and --per-class without it.")
@@ -50,7 +51,6 @@ def show_scores(
     if as_json:
         print_json(scores | ({"per_class": [{"class": name, "AP": ap} for name, ap in per_class]} if per_class else {}))
         return
-    from repro.report.grid import Grid, points
 
     notes = ["n/a: there is no object of that size."] * (None in scores.values())
     Grid(title, list(scores), [[list(map(points, scores.values()))]], notes, range(len(scores))).show()

@@ -18,7 +18,7 @@ def stamps(files: Iterable[str | Path]) -> Array:
     def stamp(file: str | Path) -> tuple[int, int, int]:
         try:
             status = os.stat(file)  # noqa: PTH116  (a Path for each of 100,000 files would double the time)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return 0, 0, 0
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -6,7 +6,7 @@ import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from PIL import ExifTags, Image
 from repro.data.cache import cached, stamps
 from repro.data.split import Array, Split
 from repro.errors import InputError
+lazy from repro.data.images import read_image
 
 MAX_IMAGE_PIXELS = 150_000_000
 _MANY = 4000  # files: from here on, a cache and more processes pay
@@ -45,11 +46,8 @@ def inspect_images(files: Array, *, decode: bool = False) -> Facts:
 
     def inspect() -> dict[str, Array]:
         one = partial(_inspect, decode=decode)
-        if len(files) < _MANY:
-            rows = list(map(one, files.tolist()))
-        else:
-            with ProcessPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-                rows = list(pool.map(one, files.tolist(), chunksize=1000))
+        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor() as pool:
+            rows = list(pool.map(one, files.tolist()))
         return {name: np.array(column) for name, column in zip(Facts._fields, zip(*rows, strict=True), strict=True)}
 
     many = len(files) >= _MANY and not decode
@@ -120,7 +118,7 @@ def _ending(file: str) -> bytes:
 def _inspect(file: str, decode: bool) -> tuple[str, tuple[int, int], int, str, bytes, bool]:
     size, orientation, mode, ending, dim, fault = (0, 0), 1, "", b"", False, ""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file) as image:
+        with Image.open(file) as image:
             size, mode, ending = (image.height, image.width), image.mode, _ending(file)
             if size[0] * size[1] > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
@@ -132,8 +130,6 @@ def _inspect(file: str, decode: bool) -> tuple[str, tuple[int, int], int, str, b
             if image.format == "TIFF":  # every decoder turns these, and Pillow gives the size once turned
                 orientation = 1
             if decode or _END_MARKS.get(image.format or "", b"?" * 9) not in ending[8:]:
-                from repro.data.images import read_image
-
                 brightest = read_image(file).max()
                 dim = mode.startswith("I;16") and brightest < 16
     except Image.DecompressionBombError:

@@ -1,7 +1,7 @@
 """The records of COCO files, with only the fields that are used. Everything else in them is skipped unread."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,7 +13,6 @@ Text = Annotated[str, Meta(max_length=1024)]
 Id = int | Text
 Number = Annotated[float, Meta(ge=-1e15, le=1e15)]  # which also rules out NaN
 Pixels = Annotated[int, Meta(ge=0, lt=1 << 31)]
-Content = TypeVar("Content")
 
 
 class Image(Struct, gc=False):
@@ -51,11 +50,11 @@ class Result(Struct, gc=False):
     category_id: Id | None = None
 
 
-def read_records(path: Path, schema: type[Content], problems: Problems) -> Content | None:
+def read_records[Content](path: Path, schema: type[Content], problems: Problems) -> Content | None:
     """None if the file does not fit `schema`; every record at fault is then among the `problems`."""
     try:
         return msgspec.json.decode(read_limited(path, MAX_JSON_BYTES), type=schema, strict=False)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+    except msgspec.DecodeError, RecursionError, UnicodeDecodeError:
         content = read_json(path)  # five times slower, but it takes every encoding and gives a fault's line
     try:
         return msgspec.convert(content, schema, strict=False)

@@ -64,7 +64,7 @@ class Survey:
         file, sized = self.layout.splits[name].annotations, split.sizes[split.images, 0] > 0
         start, side, frame = split.xywh[:, :2], split.xywh[:, 2:], split.sizes[split.images, ::-1]
 
-        def boxes(chosen: Array) -> "_Named":
+        def boxes(chosen: Array) -> _Named:
             return _Named(split, np.flatnonzero(chosen & sized))
 
         useless = ~split.trainable & ~split.crowd
@@ -85,7 +85,7 @@ class Survey:
         for image in np.flatnonzero(shared):
             try:
                 shared[image] = filecmp.cmp(first.split.files[image], others[first.endings[image]], shallow=False)
-            except (OSError, ValueError):  # already reported
+            except OSError, ValueError:  # already reported
                 shared[image] = False
         return shared
 

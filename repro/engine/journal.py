@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from safetensors import SafetensorError
 
@@ -15,8 +14,6 @@ from repro.engine.card import ModelCard
 from repro.engine.checkpoint import State, load_model, save_model
 from repro.errors import DivergedError, RunError, listing
 from repro.files import write_text
-
-Item = TypeVar("Item")
 
 
 class Clock:
@@ -31,7 +28,7 @@ class Clock:
     def read(self) -> dict[str, float]:
         return {"seconds": time.perf_counter() - self._began, "loading": self._loading}
 
-    def loading(self, loader: Iterable[Item]) -> Iterator[Item]:
+    def loading[Item](self, loader: Iterable[Item]) -> Iterator[Item]:
         asked = time.perf_counter()
         for item in loader:
             self._loading += time.perf_counter() - asked

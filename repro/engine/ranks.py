@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-Item = TypeVar("Item")
 _ITEMS_PER_ROUND = 32
 
 
@@ -37,7 +36,7 @@ def own_share(total: int) -> range:
     return range(rank(), total, count())
 
 
-def joined(own: Iterator[Item], total: int) -> Iterator[Item]:
+def joined[Item](own: Iterator[Item], total: int) -> Iterator[Item]:
     """All `total` items in order, on every rank, from the items of each rank's `own_share`."""
     if count() == 1:
         yield from own

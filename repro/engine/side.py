@@ -1,11 +1,11 @@
 """What an implementation is given, and what it must offer. Ours is one side, MMDetection another."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -66,6 +66,10 @@ class Setup:
             return _FULL_SIZE_IMAGE // 2
         return _FULL_SIZE_IMAGE * max(2, torch.cuda.get_device_properties(self.device).total_memory >> 32)
 
+    def compile(self, function: Callable[..., Any]) -> Any:
+        """For fixed shapes, and on a GPU with CUDA graphs."""
+        return torch.compile(function, dynamic=False, options={"triton.cudagraphs": self.on_cuda})
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.precision == "bf16")
 
@@ -113,6 +117,14 @@ def load_into(tensors: dict[str, Tensor], model_file: Path) -> None:
         weights = {name: values for name, values in weights.items() if not name.startswith("roi_head.")}
     check_fit(weights, {name: tensor.shape for name, tensor in tensors.items()}, model_file)
     copy_into(tensors, weights)
+
+
+def allocate_gradients(model: torch.nn.Module) -> None:
+    """A CUDA graph writes every pass's gradients to the same place, so they must be added to
+    tensors that lie outside it."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.grad = torch.zeros_like(parameter)
 
 
 def restore_momentum(optimiser: torch.optim.Optimizer, tensors: dict[str, Tensor], start: State) -> None:

@@ -16,7 +16,7 @@ from repro.engine.checkpoint import State
 from repro.engine.feed import feed
 from repro.engine.journal import Journal
 from repro.engine.loader import Batches
-from repro.engine.side import Setup, Source, current_state, restore_momentum
+from repro.engine.side import Setup, Source, allocate_gradients, current_state, restore_momentum
 from repro.model.backbone import FrozenNorm
 from repro.model.detector import Detector
 from repro.recipe import Train
@@ -55,22 +55,11 @@ def train(model: Detector, setup: Setup, source: Source, start: State, journal: 
 def _network(model: Detector, setup: Setup) -> Any:
     network: Any = model
     if ranks.count() > 1:
-        network = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+        network = DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
     if not setup.compiled:
         return network
-    # A CUDA graph writes every pass's gradients to the same place, so they must be added to tensors of our own.
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.grad = torch.zeros_like(parameter)
-    return compiled(network, setup)
-
-
-def compiled(network: nn.Module, setup: Setup) -> Any:
-    options: dict[str, Any] = {"triton.cudagraphs": setup.on_cuda}
-    # When it fuses the scatters behind the patches, PyTorch 2.11 gets their gradient wrong. 2.14 does not.
-    if torch.__version__ < "2.14":
-        options["max_fusion_size"] = 1
-    return torch.compile(network, dynamic=False, options=options)
+    allocate_gradients(model)
+    return setup.compile(network)
 
 
 def _sgd(model: nn.Module, settings: Train) -> torch.optim.SGD:

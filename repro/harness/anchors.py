@@ -22,6 +22,11 @@ from repro.report.anchor_tables import SetResult, coverage_tables, csv_lines
 from repro.report.finding import Finding
 from repro.report.grid import Grid, csv_text
 from repro.runs.progress import messages
+lazy from repro.harness.executor import Executor
+lazy from repro.harness.experiment import Experiment
+lazy from repro.metrics.anchor_search import fit_anchors
+lazy from repro.report.anchor_plots import coverage_plots, first_cell
+lazy from repro.report.style import save
 
 USUAL_OUT = Path("outputs/anchors")
 _ROW = "1c"
@@ -29,8 +34,6 @@ _HELD_OUT = 0.3  # of a lone split, for a search
 
 
 def show(options: Options, name: str) -> tuple[list[list[float]], Grid]:
-    from repro.report.anchor_plots import first_cell
-    from repro.report.style import save
 
     recipe, boxes, lines = _recipe(options, name), [], []
     inclusive = recipe.anchors.convention == "caffe"
@@ -70,7 +73,6 @@ def compare(options: Options, names: Sequence[str], trained_by: Sequence[str], s
 
 
 def search(options: Options, start: str, budget: int | None, plots: bool) -> Finding:
-    from repro.metrics.anchor_search import fit_anchors
 
     options = replace(options, profile=options.profile or "full")
     if len(find_layout(options.source).splits) == 1:
@@ -119,8 +121,6 @@ def _placed(split: Split, recipe: Recipe) -> Placed:
 
 
 def _train(options: Options, result: SetResult, impls: Sequence[str], seeds: int) -> None:
-    from repro.harness.executor import Executor
-    from repro.harness.experiment import Experiment
 
     experiment = Experiment(options, [_ROW])
     for impl in impls:
@@ -142,8 +142,6 @@ def _conclude(
     finding = Finding(topic="anchors", answer=answer, tables=tables, data=[one.as_json() for one in results])
     figures = {}
     if plots:
-        from repro.report.anchor_plots import coverage_plots
-
         figures = coverage_plots(results, title)
     finding.save(out, name, figures)
     write_text(out / f"{name}.csv", csv_text(*csv_lines(results)))

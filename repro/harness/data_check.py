@@ -13,6 +13,7 @@ from repro.data.survey import Survey
 from repro.metrics.cautions import beyond_the_cap
 from repro.metrics.coco import DETECTIONS_CAP
 from repro.report.grid import Grid
+lazy from repro.report.data_plots import write_data_plots
 
 
 class DataCheck(NamedTuple):
@@ -65,8 +66,6 @@ def check_data(source: DataSource, *, images: bool, plots: Path | None) -> DataC
         )
         problems.add("warning", layout.splits[first].annotations, f"images also in {second}", files[shared].tolist())
     if plots and any(len(split.xywh) for split in splits.values()):
-        from repro.report.data_plots import write_data_plots
-
         write_data_plots(layout.name, splits, plots)
     return DataCheck(layout.name, splits, problems)
 

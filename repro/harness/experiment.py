@@ -26,7 +26,7 @@ class Run:
     folder: Path
     spec: str  # hashes what was asked for
     code: str  # hashes the code that answers it
-    needs: tuple["Run", ...] = ()
+    needs: tuple[Run, ...] = ()
 
     @property
     def label(self) -> str:
@@ -37,7 +37,7 @@ class Run:
         record = read_record(self.folder)
         return record if record and record.status == "finished" else None
 
-    def with_needs(self) -> Iterator["Run"]:
+    def with_needs(self) -> Iterator[Run]:
         for needed in self.needs:
             yield from needed.with_needs()
         yield self

@@ -16,6 +16,8 @@ from repro.report.tables import write_tables
 from repro.runs.implementations import IMPLEMENTATIONS, implementation
 from repro.runs.progress import messages
 from repro.runs.record import Record, read_record
+lazy from repro.report.page import write_report
+lazy from repro.report.plots import write_plots
 
 TABLE_1 = ("1c", "1a", "1b", "1d", "1e", "1f")  # the pyramid first: it is what people came for
 _SECONDS_BETWEEN_PLOTS = 300
@@ -85,7 +87,7 @@ def _complete_all(
         if is_new and run is not wanted[-1][1]:
             write_tables(so_far := compare(experiment.catalog.table_of(row)), experiment.out)
             if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
-                _write_plots(so_far, experiment.out)
+                write_plots(so_far, experiment.out)
                 plotted = time.monotonic()
     return failures
 
@@ -130,16 +132,8 @@ def _cell(executor: Executor, row: str, impl: str, asked: bool, seeds: int) -> C
     return cell
 
 
-# The plotting libraries take a second to import, and the first run need not wait for them.
-def _write_plots(comparison: Comparison, folder: Path) -> list[Path]:
-    from repro.report.plots import write_plots
-
-    return write_plots(comparison, folder)
-
-
 def _write_everything(comparisons: Sequence[Comparison], folder: Path) -> Path:
-    from repro.report.page import write_report
 
     for comparison in comparisons:
         write_tables(comparison, folder)
-    return write_report(folder, plotted={one.contents: _write_plots(one, folder) for one in comparisons})
+    return write_report(folder, plotted={one.contents: write_plots(one, folder) for one in comparisons})

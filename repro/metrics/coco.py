@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import hotcoco
 import numpy as np
+lazy from pycocotools.coco import COCO
+lazy from pycocotools.cocoeval import COCOeval
 
 from repro.data.split import Array, Detections, Split
 from repro.metrics.recall import SIZE_BUCKETS, Scores
@@ -92,8 +94,6 @@ def _hotcoco(images: list[Any], categories: list[Any], objects: tuple[Array, ...
 
 
 def _pycocotools(images: list[Any], categories: list[Any], objects: tuple[Array, ...], rows: Array) -> Any:
-    from pycocotools.coco import COCO
-    from pycocotools.cocoeval import COCOeval
 
     keys, truth = ("id", "image_id", "category_id", "bbox", "area", "iscrowd"), COCO()
     columns = zip(itertools.count(1), *(column.tolist() for column in objects))

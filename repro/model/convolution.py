@@ -17,6 +17,9 @@ def eager_on_cpu(tensor: Tensor) -> bool:
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
     """`F.conv2d` of [N, C, H, W], padded to keep its size at stride 1."""
     count, channels, height, width = x.shape
+    if weight.shape[-1] == 1 and stride > 1 and x.is_cpu and channels < 8:
+        # With AVX2, oneDNN's backward pass of such a narrow, strided 1x1 convolution is faulty.
+        x, stride = x[..., ::stride, ::stride], 1
     if weight.shape[-1] == 3 and eager_on_cpu(x) and x.numel() >= _LARGE_MAP:
         # Winograd's saving outweighs its transforms only with many channels and cells. 16 bits are too few for it.
         winograd = channels >= 128 and count * height * width >= 10 * channels and min(height, width) > 7

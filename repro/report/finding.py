@@ -4,16 +4,15 @@ import sys
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
+lazy from matplotlib.figure import Figure
 
 from repro.errors import InputError
 from repro.files import read_json, refuse_newer_format, write_text
 from repro.report.grid import Grid
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from repro.report.style import save
 
 FORMAT = 1
 SUFFIX = ".finding.json"
@@ -31,12 +30,10 @@ class Finding(BaseModel, frozen=True):
     command: list[str] = Field(default_factory=lambda: sys.argv[1:])
     ended: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
-    def save(self, folder: Path, name: str, figures: "Mapping[str, Figure] | None" = None) -> None:
+    def save(self, folder: Path, name: str, figures: Mapping[str, Figure] | None = None) -> None:
         """Writes NAME.finding.json, NAME.md, and NAME-KEY.png and .pdf for each figure."""
         plots = [f"{name}-{key}.png" for key in figures or {}]
         if figures:
-            from repro.report.style import save
-
             for file, figure in zip(plots, figures.values(), strict=True):
                 save(figure, folder / file)
         write_text(folder / f"{name}.md", "\n".join(table.markdown() for table in self.tables))

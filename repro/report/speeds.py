@@ -3,12 +3,12 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from matplotlib.figure import Figure
 
 from repro.report.grid import Grid
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from repro.report.style import panels, styled
 
 PAPER_GPUS = 8
 # Lin et al., sections 5.1 and 5.2: "about 8 hours" and "about 10 hours" on 8 GPUs of a model that they do not name.
@@ -102,8 +102,7 @@ def hours_table(speeds: Sequence[Speed], images: int, reported: float | None, on
     return Grid("Hours for the whole schedule", header, [lines], notes, range(1, len(header)))
 
 
-def scaling_plot(speeds: Sequence[Speed], title: str) -> "Figure":
-    from repro.report.style import panels, styled
+def scaling_plot(speeds: Sequence[Speed], title: str) -> Figure:
 
     with styled():
         figure, [axes] = panels(1, 1, (7, 4.2))

@@ -6,6 +6,9 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
+lazy import torch.distributed as dist
+lazy from torch.distributed.rendezvous import rendezvous
+
 LAUNCH = "FPN_REPRO_LAUNCH"  # tells one launch's workers from the next's
 
 
@@ -19,7 +22,6 @@ def is_follower() -> bool:
 
 
 def store(prefix: str) -> Any:
-    import torch.distributed as dist
 
     # torchrun's store outlives a restart of its ranks.
     prefix = f"fpn-repro/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{prefix}"
@@ -28,6 +30,5 @@ def store(prefix: str) -> Any:
 
 @cache
 def _connection() -> Any:
-    from torch.distributed.rendezvous import rendezvous
 
     return next(rendezvous("env://", timeout=timedelta(days=20)))[0]

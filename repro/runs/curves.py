@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+lazy from torch.utils.tensorboard import SummaryWriter
+
 from repro.engine.journal import Journal
 
 
@@ -11,7 +13,6 @@ def live_curves(journal: Journal, wanted: bool) -> Iterator[None]:
     if not wanted:
         yield
         return
-    from torch.utils.tensorboard import SummaryWriter
 
     writers: list[SummaryWriter] = []
 

@@ -4,6 +4,9 @@ import platform
 from importlib import metadata
 from pathlib import Path
 
+lazy import cv2
+lazy import torch
+
 from repro.errors import InputError
 
 
@@ -26,17 +29,14 @@ def _gpu_count() -> int:
     """Importing PyTorch takes over a second, and a command needs it for nothing else."""
     if platform.system() == "Linux" and not any(any(Path("/dev").glob(node)) for node in ("nvidia*", "dxg", "kfd")):
         return 0
-    import torch
 
     return torch.cuda.device_count()
 
 
 def describe_environment(device: str, ranks: int = 1) -> dict[str, str]:
-    import cv2
-    import torch
 
     threads = torch.get_num_threads()
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # new in recent PyTorch
+    capabilities = torch.cpu.get_capabilities()
     processor = f"{capabilities.get('cpu_name', platform.machine())}, {threads} thread{'s' * (threads > 1)}"
     return {
         "hardware": f"{ranks} x " * (ranks > 1)

@@ -47,15 +47,14 @@ def main(folders: Iterable[Path]) -> None:
         if outcome.lone_rank is not None:
             os._exit(1)  # an orderly exit could wait for ever on the collectives that are pending
         report()
+    _leave()
+
+
+def _leave() -> None:
+    """Exit without shutting Python down. That takes most of a second, and a thread of gloo that
+    frees a tensor meanwhile aborts the process."""
     if dist.is_initialized():
-        _end_rank()
-    gc.freeze()  # spares the exit a search of every object
-
-
-def _end_rank() -> None:
-    """Exit without shutting Python down. gloo's threads outlive their group, and one that frees a tensor during the
-    shutdown aborts the process."""
-    dist.destroy_process_group()
+        dist.destroy_process_group()
     atexit._run_exitfuncs()  # these end the processes of loaders and of the compiler
     sys.stdout.flush()
     os._exit(0)
