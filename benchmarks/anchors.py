@@ -15,11 +15,11 @@ from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 
 from baselines.mmdetection.config import model_config
-from repro.catalog import Catalog
 from repro.data.coco import read_annotations
 from repro.data.geometry import round_up
 from repro.data.split import Split
 from repro.metrics.coverage import cover, place_objects
+from repro.settings.catalog import Catalog
 
 EVERY = 10  # MMDetection takes every tenth image
 recipe, split = Catalog.load("paper", "full").recipe("1c"), read_annotations(Path(sys.argv[1]))
@@ -37,11 +37,19 @@ generator = TASK_UTILS.build(model["rpn_head"]["anchor_generator"])
 assigner = TASK_UTILS.build(model["train_cfg"]["rpn"]["assigner"])
 began, images = time.perf_counter(), range(0, len(split), EVERY)
 for image in images:
-    maps = [[-(-round_up(side) // 2**level) for side in placed.sizes[image]] for level in recipe.rpn.levels]
+    maps = [
+        [-(-round_up(side) // 2**level) for side in placed.sizes[image]]
+        for level in recipe.rpn.levels
+    ]
     boxes = torch.from_numpy(placed.boxes[placed.images == image])
     anchors = InstanceData(priors=torch.cat(generator.grid_priors(maps, device="cpu")))
-    assigner.assign(anchors, InstanceData(bboxes=boxes, labels=torch.zeros(len(boxes), dtype=torch.long)))
-theirs, seconds = (time.perf_counter() - began) / len(images), np.median([ours(split) for _ in range(3)])
+    assigner.assign(
+        anchors, InstanceData(bboxes=boxes, labels=torch.zeros(len(boxes), dtype=torch.long))
+    )
+theirs, seconds = (
+    (time.perf_counter() - began) / len(images),
+    np.median([ours(split) for _ in range(3)]),
+)
 print(f"MMDetection: {1000 * theirs:.1f} ms an image")
 print(
     f"Ours: {1000 * seconds / len(split):.3f} ms an image, {theirs * len(split) / seconds:.0f}x; {seconds:.2f} s in all"

@@ -27,8 +27,14 @@ COMMANDS = {
     "anchors show": ("fpn", None),
     "anchors compare": ("--annotations few.json", "--annotations many.json"),
     "anchors search": ("--annotations few.json", "--annotations many.json"),
-    "gate record": (f"small.json {FEW} few-0.json", "large.json --truth many.json --results many-0.json"),
-    "gate check": (f"small.json {FEW} few-1.json", "large.json --truth many.json --results many-1.json"),
+    "gate record": (
+        f"small.json {FEW} few-0.json",
+        "large.json --truth many.json --results many-0.json",
+    ),
+    "gate check": (
+        f"small.json {FEW} few-1.json",
+        "large.json --truth many.json --results many-1.json",
+    ),
     "train": (f"{SMOKE} --json", "--data photos --set train.steps=60 --json"),
     "evaluate": ("0.safetensors", "1.safetensors --data photos"),
     "predict": ("0.safetensors scenes/val2017/0001.jpg", "1.safetensors photos/val2017"),
@@ -47,7 +53,9 @@ def seconds(folder: Path, command: str, size: int) -> float:
     arguments = [sys.executable, "-m", "repro", *command.split(), *COMMANDS[command][size].split()]
     finished = subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
     ended = time.perf_counter()
-    if finished.returncode and not (command == "gate check" and finished.stdout):  # any verdict will do
+    if finished.returncode and not (
+        command == "gate check" and finished.stdout
+    ):  # any verdict will do
         sys.exit(f"{command} failed: {finished.stderr}")
     if command == "train":
         shutil.copy(json.loads(finished.stdout)["weights"], folder / f"{size}.safetensors")
@@ -57,13 +65,23 @@ def seconds(folder: Path, command: str, size: int) -> float:
 with tempfile.TemporaryDirectory() as name:
     folder, scenes = Path(name), generated_scenes()
     inputs = {"scenes": scenes, "few.json": scenes / "annotations/instances_val2017.json"}
-    for link, target in (inputs | {"photos": Path(sys.argv[1]), "many.json": Path(sys.argv[2])}).items():
+    for link, target in (
+        inputs | {"photos": Path(sys.argv[1]), "many.json": Path(sys.argv[2])}
+    ).items():
         (folder / link).symlink_to(target.resolve())
     shutil.copytree(RESOURCES / "results/throughput", folder / "results/throughput")
     for stem in ("few", "many"):
         for seed in (0, 1):
-            write_results(folder / f"{stem}-{seed}.json", read_annotations(folder / f"{stem}.json"), 100, seed=seed)
+            write_results(
+                folder / f"{stem}-{seed}.json",
+                read_annotations(folder / f"{stem}.json"),
+                100,
+                seed=seed,
+            )
     write_results(folder / "proposals.json", read_annotations(folder / "many.json"), 1000, every=5)
     for command, both in COMMANDS.items():
-        times = [f"{seconds(folder, command, size):.1f} s" if both[size] is not None else "" for size in (0, 1)]
+        times = [
+            f"{seconds(folder, command, size):.1f} s" if both[size] is not None else ""
+            for size in (0, 1)
+        ]
         print(f"| `{command}` | {' | '.join(times)} |", flush=True)

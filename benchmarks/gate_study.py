@@ -3,8 +3,6 @@
 Each change is made in a copy of the code, which is then checked against the committed reference.
 """
 
-# ruff: noqa: E501  (the tables quote lines of code whole)
-
 import json
 import os
 import shutil
@@ -32,21 +30,31 @@ FAULTS = {
     "anchors shifted by half a pixel": Change(
         "model/anchors.py", "settings.offset * stride)", "settings.offset * stride + 0.5)"
     ),
-    "colour channels swapped": Change("model/detector.py", 'style == "msra" else', 'style != "msra" else'),
+    "colour channels swapped": Change(
+        "model/detector.py", 'style == "msra" else', 'style != "msra" else'
+    ),
     "RoI level rounded up": Change("model/roi_pooling.py", "torch.floor(4 +", "torch.ceil(4 +"),
-    "top-down path lost": Change("model/fpn.py", "return self.top_down and level < self.top", "return False"),
+    "top-down path lost": Change(
+        "model/fpn.py", "return self.top_down and level < self.top", "return False"
+    ),
     "NMS on proposals at 0.5": Change("model/rpn.py", "self.settings.nms_iou", "0.5"),
     "NMS on detections at 0.7": Change("model/roi_head.py", "self.settings.nms_iou", "0.7"),
     "RoI loss divided by every image's RoIs twice": Change(
         "model/roi_head.py", "keepdim=True).clamp(min=1))", "keepdim=True).clamp(min=1).square())"
     ),
-    "RPN loss divided per image, not per pair": Change("engine/loader.py", "weights = 1 / np", "weights = group / np"),
-    "offset scales forgotten in decoding": Change("model/roi_head.py", "labels] * self.offset_scales", "labels]"),
+    "RPN loss divided per image, not per pair": Change(
+        "engine/loader.py", "weights = 1 / np", "weights = group / np"
+    ),
+    "offset scales forgotten in decoding": Change(
+        "model/roi_head.py", "labels] * self.offset_scales", "labels]"
+    ),
     "width and height exchanged in RPN targets": Change(
         "model/rpn.py", "samples.objects).where(", "samples.objects)[:, [0, 1, 3, 2]].where("
     ),
     "rate never decays": Change("recipe.py", "self.rate * 0.1 **", "self.rate * 1.0 **"),
-    "recall scored from IoU 0.55": Change("metrics/recall.py", "linspace(0.5, 0.95, 10)", "linspace(0.55, 0.95, 9)"),
+    "recall scored from IoU 0.55": Change(
+        "metrics/recall.py", "linspace(0.5, 0.95, 10)", "linspace(0.55, 0.95, 9)"
+    ),
 }
 HARMLESS = {
     "two threads": Change(environment={"OMP_NUM_THREADS": "2"}),
@@ -87,18 +95,31 @@ def study(change: Change, with_parity: bool) -> dict[str, object]:
 
         def run(*arguments: str) -> subprocess.CompletedProcess[str]:
             command = [sys.executable, "-m", "repro", *arguments, "--json"]
-            return subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
+            return subprocess.run(
+                command, cwd=copy, env=environment, capture_output=True, text=True
+            )
 
         began, gate = time.monotonic(), run("gate", "check", str(ROOT / "results/gate/faster.json"))
         outcome, seconds = json.loads(gate.stdout), round(time.monotonic() - began)
-        deciding = next((one for one in outcome["checks"] if one["verdict"] == "fail"), outcome["checks"][-1])
-        moved = None if deciding["after"] is None else round(deciding["after"] - deciding["before"], 2)
-        result = {"status": gate.returncode, "level": deciding["level"], "score": deciding["metric"], "change": moved}
+        deciding = next(
+            (one for one in outcome["checks"] if one["verdict"] == "fail"), outcome["checks"][-1]
+        )
+        moved = (
+            None if deciding["after"] is None else round(deciding["after"] - deciding["before"], 2)
+        )
+        result = {
+            "status": gate.returncode,
+            "level": deciding["level"],
+            "score": deciding["metric"],
+            "change": moved,
+        }
         if with_parity:
             [parity] = json.loads(run("parity", "--profile=smoke", "--rows=joint").stdout)
             result["parity"] = parity["first_difference"]
         intervals = [
-            [round(one["change"][end], 2) for end in ("low", "high")] for one in outcome["checks"] if one["change"]
+            [round(one["change"][end], 2) for end in ("low", "high")]
+            for one in outcome["checks"]
+            if one["change"]
         ]
         return result | {"intervals": intervals, "seconds": seconds}
 
@@ -106,4 +127,6 @@ def study(change: Change, with_parity: bool) -> dict[str, object]:
 if __name__ == "__main__":
     for name, change in (FAULTS | HARMLESS).items():
         if any(wanted in name for wanted in sys.argv[1:] or [""]):
-            print(json.dumps({"name": name} | study(change, with_parity=name in FAULTS)), flush=True)
+            print(
+                json.dumps({"name": name} | study(change, with_parity=name in FAULTS)), flush=True
+            )

@@ -9,20 +9,24 @@ from pathlib import Path
 import cv2
 import torch
 
-from repro.catalog import Catalog
+from repro.backend.interface import Setup, Source
 from repro.data.dataset import open_dataset
-from repro.data.layouts import DataSource
 from repro.data.plan import Plan
 from repro.engine.loader import Batches
-from repro.engine.side import Setup, Source
+from repro.settings.catalog import Catalog
+from repro.settings.request import DataSource
 
 STEPS = 60
 cv2.setNumThreads(1)
 torch.set_num_threads(1)
 recipe = Catalog.load("paper", "full").recipe("joint")
-train = open_dataset(DataSource(Path(sys.argv[1])), recipe.input).train
+train = open_dataset(DataSource(data=Path(sys.argv[1])), recipe.input).train
 with tempfile.TemporaryDirectory() as scratch:
-    batches = Batches(Setup(recipe, len(train.classes)), Source(train.stored_in(Path(scratch), "train")), training=True)
+    batches = Batches(
+        Setup(recipe, len(train.classes)),
+        Source(train.stored_in(Path(scratch), "train")),
+        training=True,
+    )
 plan, began = Plan(train, recipe, seed=0), time.perf_counter()
 for step in range(STEPS):
     batches[list(chain(*plan.groups(step)))]

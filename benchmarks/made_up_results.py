@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from repro.data.proposals import scattered_boxes
-from repro.data.split import Detections, Found, Split
+from repro.data.split import Detections, ImageDetections, Split
 
 
 def write_results(file: Path, split: Split, count: int, every: int = 1, seed: int = 0) -> None:
@@ -14,8 +14,12 @@ def write_results(file: Path, split: Split, count: int, every: int = 1, seed: in
     found, rng = [], np.random.default_rng(seed)
     for image in range(len(split)):
         own = count * (image % every == 0)
-        labels = rng.choice([*split.objects(image)[1], *rng.integers(len(split.classes), size=8)], own)
-        found.append(Found(scattered_boxes(split, image, own), rng.random(own), labels))
+        labels = rng.choice(
+            [*split.objects(image)[1], *rng.integers(len(split.classes), size=8)], own
+        )
+        found.append(ImageDetections(scattered_boxes(split, image, own), rng.random(own), labels))
     results = Detections.collect(found)
-    rounded = Detections(results.images, results.xywh.round(2), results.scores.round(6), results.labels)
+    rounded = Detections(
+        results.images, results.xywh.round(2), results.scores.round(6), results.labels
+    )
     file.write_text(json.dumps(rounded.as_coco(split.image_ids, split.class_ids)))

@@ -54,8 +54,13 @@ with tempfile.TemporaryDirectory() as scratch:
     file = Path(scratch, "results.json")
     for proposals, names in ((False, ["AP"]), (True, ["AR by best pairs", "AR as in COCO"])):
         write_results(file, split, *((1000, 5) if proposals else (100, 1)))
-        own = {name: [seconds(ours, file, proposals, SCORERS[name]) for _ in range(3)] for name in names}
+        own = {
+            name: [seconds(ours, file, proposals, SCORERS[name]) for _ in range(3)]
+            for name in names
+        }
         usual = seconds(pycocotools, file, proposals)
         for name, repeats in own.items():
             median, spread = sorted(repeats)[1], f"{min(repeats):.2f} to {max(repeats):.2f}"
-            print(f"{name}: pycocotools {usual:.1f} s; ours {median:.2f} s ({spread}), {usual / median:.0f}x")
+            print(
+                f"{name}: pycocotools {usual:.1f} s; ours {median:.2f} s ({spread}), {usual / median:.0f}x"
+            )

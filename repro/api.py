@@ -3,22 +3,37 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from repro.catalog import Catalog
-from repro.data.split import Found
+from repro.data.split import ImageDetections
 from repro.errors import ReproError
 from repro.harness import single
-from repro.harness.options import Options
 from repro.harness.predict import Predictor
 from repro.metrics.recall import Scores
 from repro.model.backbone import ResNet
 from repro.model.fpn import FPN
 from repro.model.rpn import RPN
-from repro.recipe import Recipe
+from repro.settings.catalog import Catalog
+from repro.settings.recipe import Recipe
+from repro.settings.request import Request
 
-__all__ = ["FPN", "RPN", "Found", "Predictor", "ReproError", "ResNet", "evaluate", "load_recipe", "train"]
+__all__ = [
+    "FPN",
+    "RPN",
+    "Found",
+    "ImageDetections",
+    "Predictor",
+    "ReproError",
+    "ResNet",
+    "evaluate",
+    "load_recipe",
+    "train",
+]
+
+Found = ImageDetections
 
 
-def load_recipe(row: str = "1c", recipe: str = "paper", profile: str = "full", settings: Sequence[str] = ()) -> Recipe:
+def load_recipe(
+    row: str = "1c", recipe: str = "paper", profile: str = "full", settings: Sequence[str] = ()
+) -> Recipe:
     """The resolved settings of one row. `settings` are written as for `--set`."""
     return Catalog.load(recipe, profile, settings).recipe(row)
 
@@ -36,8 +51,16 @@ def train(
     out: str | Path | None = None,
 ) -> single.Trained:
     """Train one model, or reuse the finished run. Returns its `weights` file, `proposer` file and `scores`."""
-    options = Options(_path(data), recipe, profile, settings, val_share=val_share, device=device, out=_path(out))
-    return single.train(options, row, "repro", seed)
+    request = Request(
+        data=_path(data),
+        recipe=recipe,
+        profile=profile,
+        overrides=list(settings),
+        val_share=val_share,
+        device=device,
+        out=_path(out),
+    )
+    return single.train(request, row, "repro", seed)
 
 
 def evaluate(
@@ -49,8 +72,8 @@ def evaluate(
     device: str = "auto",
 ) -> Scores:
     """A model's scores on the validation split. A Fast R-CNN also needs the RPN that proposes for it."""
-    options = Options(_path(data), val_share=val_share, device=device)
-    return single.evaluate(options, Path(weights), _path(proposer), "repro")[1].scores
+    request = Request(data=_path(data), val_share=val_share, device=device)
+    return single.evaluate(request, Path(weights), _path(proposer), "repro")[1].scores
 
 
 def _path(path: str | Path | None) -> Path | None:

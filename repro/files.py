@@ -55,7 +55,9 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.touch()
         usual_mode = partial.stat().st_mode
         yield partial
-        if partial.stat().st_mode != usual_mode:  # safetensors renames a private temporary file to this name
+        if (
+            partial.stat().st_mode != usual_mode
+        ):  # safetensors renames a private temporary file to this name
             partial.chmod(usual_mode)
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
@@ -66,7 +68,10 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def remove_partial_files(folder: Path) -> None:
     """What a killed writer left. Call it only while holding the folder's lock."""
-    for partial in (*folder.glob(".partial-*"), *folder.glob(".tmp??????")):  # ours, and those of safetensors
+    for partial in (
+        *folder.glob(".partial-*"),
+        *folder.glob(".tmp??????"),
+    ):  # ours, and those of safetensors
         partial.unlink(missing_ok=True)
 
 
@@ -87,5 +92,9 @@ def file_digest(path: Path) -> str:
 
 def source_digest(*sources: Path) -> str:
     """A hash of Python files, and of folders of them."""
-    files = [file for path in sources for file in (sorted(path.glob("*.py")) if path.is_dir() else [path])]
+    files = [
+        file
+        for path in sources
+        for file in (sorted(path.glob("*.py")) if path.is_dir() else [path])
+    ]
     return digest([file.read_text(encoding="utf-8") for file in files])

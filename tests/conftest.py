@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from repro import cli
 from repro.files import write_text
-from repro.harness import executor, parity, race, single
+from repro.harness import benchmark, executor, parity, single
 from repro.harness.gate import measure
 from repro.report import page, plots
 from repro.runs.attempt import do_job
@@ -44,7 +44,7 @@ def launched(monkeypatch):
             outcomes.append(do_job(folder, lambda *_: None))
         return outcomes
 
-    for harness in (executor, measure, parity, race, single):
+    for harness in (executor, measure, parity, benchmark, single):
         monkeypatch.setattr(harness, "launch", launch)
     return jobs
 
@@ -66,7 +66,11 @@ def command(launched, monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(*parts):
-        arguments = [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+        arguments = [
+            word
+            for part in parts
+            for word in (part.split() if isinstance(part, str) else [str(part)])
+        ]
         monkeypatch.setattr(sys, "argv", ["fpn-repro", *arguments])
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:

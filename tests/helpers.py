@@ -4,9 +4,9 @@ import cv2
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from repro.catalog import Catalog
+from repro.backend.step_log import StepLog
 from repro.data.coco import read_annotations
-from repro.engine.journal import Journal
+from repro.settings.catalog import Catalog
 
 TABLE_1 = ["1a", "1b", "1c", "1d", "1e", "1f"]
 
@@ -45,11 +45,17 @@ def write_split(root, images, name="train2017"):
     for image in content["images"]:
         pixels = rng.integers(0, 256, (image["height"], image["width"], 3), dtype=np.uint8)
         (root / name / image["file_name"]).write_bytes(cv2.imencode(".png", pixels)[1].tobytes())
-    return read_annotations(write_json(root / "annotations" / f"instances_{name}.json", content), root / name)
+    return read_annotations(
+        write_json(root / "annotations" / f"instances_{name}.json", content), root / name
+    )
 
 
 def write_dataset(root):
-    images = [(60, 80, [(5, 5, 30, 20, 1), (40, 20, 25, 35, 2)]), (80, 50, [(10, 30, 30, 40, 2)]), (64, 64, [])]
+    images = [
+        (60, 80, [(5, 5, 30, 20, 1), (40, 20, 25, 35, 2)]),
+        (80, 50, [(10, 30, 30, 40, 2)]),
+        (64, 64, []),
+    ]
     for name in ("train2017", "val2017"):
         write_split(root, images, name)
     return root
@@ -71,10 +77,10 @@ def share_alike(first, second):
 
 def stop_after(step, monkeypatch):
     """Has every run stop, as on Ctrl-C, once that step is done."""
-    step_done = Journal.step_done
+    step_done = StepLog.step_done
 
-    def interrupted(journal, own, *rest):
-        journal.stop_requested = own == step
-        step_done(journal, own, *rest)
+    def interrupted(step_log, own, *rest):
+        step_log.stop_requested = own == step
+        step_done(step_log, own, *rest)
 
-    monkeypatch.setattr(Journal, "step_done", interrupted)
+    monkeypatch.setattr(StepLog, "step_done", interrupted)

@@ -12,13 +12,18 @@ from mmengine.runner import Runner
 
 def train_and_test(data, folder, changes, short_side, long_side, steps):
     """Returns the checkpoint that its Runner saved, and the COCO result file of its own test loop."""
-    config = Config.fromfile(Path(mmdet.__file__).parent / ".mim/configs/faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py")
+    config = Config.fromfile(
+        Path(mmdet.__file__).parent / ".mim/configs/faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
+    )
     truth = data / "annotations/instances_val2017.json"
     classes = [category["name"] for category in json.loads(truth.read_bytes())["categories"]]
     for loader in (config.train_dataloader, config.test_dataloader):
         loader.update(num_workers=0, persistent_workers=False)
         loader.dataset.update(data_root=str(data), metainfo={"classes": classes})
-        next(step for step in loader.dataset.pipeline if step["type"] == "Resize")["scale"] = (long_side, short_side)
+        next(step for step in loader.dataset.pipeline if step["type"] == "Resize")["scale"] = (
+            long_side,
+            short_side,
+        )
     config.merge_from_dict(
         {
             "work_dir": str(folder),
@@ -30,7 +35,11 @@ def train_and_test(data, folder, changes, short_side, long_side, steps):
             "train_cfg": {"_delete_": True, "type": "IterBasedTrainLoop", "max_iters": steps},
             "default_hooks.checkpoint": {"by_epoch": False, "interval": steps},
             "log_processor.by_epoch": False,
-            "test_evaluator": {"ann_file": str(truth), "format_only": True, "outfile_prefix": str(folder / "own")},
+            "test_evaluator": {
+                "ann_file": str(truth),
+                "format_only": True,
+                "outfile_prefix": str(folder / "own"),
+            },
             **dict.fromkeys(["val_cfg", "val_dataloader", "val_evaluator"]),
             **changes,
         }

@@ -14,13 +14,13 @@ from mmengine.structures import InstanceData
 from torchvision.models.detection.anchor_utils import AnchorGenerator as TorchvisionAnchors
 from torchvision.models.detection.image_list import ImageList
 
-from repro.catalog import Catalog, named_anchor_sets
 from repro.data.coco import read_annotations
 from repro.data.geometry import place_boxes, resized
-from repro.harness.options import Options
 from repro.harness.parity import check_parity
 from repro.metrics.coverage import cover, grid_for, place_objects
 from repro.model.anchors import AnchorGrid
+from repro.settings.catalog import Catalog, named_anchor_sets
+from repro.settings.request import Request
 
 init_default_scope("mmdet")
 
@@ -40,7 +40,28 @@ def test_the_nine_boxes_of_faster_r_cnn(command, tmp_path):
 
 def test_detectrons_rounded_shapes():
     boxes = AnchorGrid(recipe_with("detectron"), (1, 1)).first_cell[:, [0, 2]]
-    expected = [48, 24, 24, 48, 88, 48, 48, 96, 184, 96, 88, 176, 360, 176, 184, 368, 728, 368, 360, 720]
+    expected = [
+        48,
+        24,
+        24,
+        48,
+        88,
+        48,
+        48,
+        96,
+        184,
+        96,
+        88,
+        176,
+        360,
+        176,
+        184,
+        368,
+        728,
+        368,
+        360,
+        720,
+    ]
     assert (boxes[..., 2:] - boxes[..., :2]).flatten().tolist() == expected
 
 
@@ -50,18 +71,28 @@ def test_the_libraries_sets_are_their_own_output(size):
     theirs = AnchorGenerator([4, 8, 16, 32, 64], [0.5, 1, 2], [8]).grid_priors(
         [one.shape[2:] for one in maps], device="cpu"
     )
-    np.testing.assert_array_equal(AnchorGrid(recipe_with("mmdetection"), size).all_boxes(), torch.cat(theirs))
+    np.testing.assert_array_equal(
+        AnchorGrid(recipe_with("mmdetection"), size).all_boxes(), torch.cat(theirs)
+    )
     generator = TorchvisionAnchors([(32 << step,) for step in range(5)], [(0.5, 1, 2)] * 5)
     [theirs] = generator(ImageList(torch.zeros(1, 3, *size), [size]), maps)
     np.testing.assert_array_equal(AnchorGrid(recipe_with("torchvision"), size).all_boxes(), theirs)
 
 
-box = st.tuples(*[st.integers(-10, 120)] * 2, *[st.one_of(st.integers(0, 90), st.floats(0, 90))] * 2)
-image = st.tuples(st.sampled_from([40, 100, 101]), st.sampled_from([70, 100, 130]), st.lists(box, max_size=6))
+box = st.tuples(
+    *[st.integers(-10, 120)] * 2, *[st.one_of(st.integers(0, 90), st.floats(0, 90))] * 2
+)
+image = st.tuples(
+    st.sampled_from([40, 100, 101]), st.sampled_from([70, 100, 130]), st.lists(box, max_size=6)
+)
 
 
 @settings(max_examples=120)
-@given(st.sampled_from(list(named_anchor_sets())), st.sampled_from(["paper", "1x"]), st.lists(image, max_size=4))
+@given(
+    st.sampled_from(list(named_anchor_sets())),
+    st.sampled_from(["paper", "1x"]),
+    st.lists(image, max_size=4),
+)
 def test_coverage_equals_brute_force(tmp_path_factory, name, base, images):
     content = coco_file([(100, 100, [(9, 9, 40, 50)]), *images])
     split, recipe = (
@@ -84,7 +115,9 @@ def test_coverage_equals_brute_force(tmp_path_factory, name, base, images):
         best_iou += assigner.iou_calculator(boxes, anchors).amax(dim=1).tolist()
         positives += assigned.clamp(min=0).bincount(minlength=len(boxes) + 1)[1:].tolist()
         crossing = ((anchors[:, :2] < 0) | (anchors[:, 2:] > torch.tensor(size[::-1]))).any(dim=1)
-        by_level += np.add.reduceat(np.array([np.ones(len(grid)), crossing, assigned > 0]), grid.starts[:-1], axis=1)
+        by_level += np.add.reduceat(
+            np.array([np.ones(len(grid)), crossing, assigned > 0]), grid.starts[:-1], axis=1
+        )
     assert (coverage.best_iou.tolist(), coverage.positives.tolist()) == (best_iou, positives)
     np.testing.assert_array_equal(coverage[3:], by_level)
 
@@ -92,7 +125,10 @@ def test_coverage_equals_brute_force(tmp_path_factory, name, base, images):
 def test_compare_on_objects_whose_answer_is_known(command, tmp_path):
     """One is an anchor exactly, one lies inside an anchor at IoU 0.25, and one is empty."""
     content = coco_file([(800, 800, [(86, 86, 32, 32), (302, 302, 16, 16, 2), (5, 5, 0, 9)])])
-    result = command("anchors compare --sets fpn,c5-15 --json --annotations", write_json(tmp_path / "a.json", content))
+    result = command(
+        "anchors compare --sets fpn,c5-15 --json --annotations",
+        write_json(tmp_path / "a.json", content),
+    )
     [fpn, c5] = result.json
     expected = {
         "objects": 2,
@@ -103,7 +139,11 @@ def test_compare_on_objects_whose_answer_is_known(command, tmp_path):
         "no_positive": 0,
     }
     assert {key: fpn[key] for key in expected} == pytest.approx(expected)
-    assert (fpn["anchors_per_image"], c5["anchor_set"], c5["anchors_per_image"]) == (159_882, "c5-15", 9375)
+    assert (fpn["anchors_per_image"], c5["anchor_set"], c5["anchors_per_image"]) == (
+        159_882,
+        "c5-15",
+        9375,
+    )
     assert (fpn["by_class"]["dog"]["mean_best_iou"], fpn["by_size"]["large"]["covered_50"]) == (
         pytest.approx(0.25),
         None,
@@ -114,15 +154,23 @@ def test_compare_on_objects_whose_answer_is_known(command, tmp_path):
 @pytest.mark.parametrize("name", named_anchor_sets())
 def test_every_set_trains_and_equals_mmdetection_where_that_has_it(name, command):
     assert command("train --profile smoke --row 1c --json --anchors", name).json["AR1000"] > 0
-    [result] = check_parity(Options(profile="smoke", anchors=name), ["1c"])
-    assert (result.first_failure, bool(result.skipped)) == (None, name in ("faster-rcnn-9", "detectron", "torchvision"))
+    [result] = check_parity(Request(profile="smoke", anchors=name), ["1c"])
+    assert (result.first_failure, bool(result.skipped)) == (
+        None,
+        name in ("faster-rcnn-9", "detectron", "torchvision"),
+    )
 
 
 def test_search_finds_planted_shapes_and_writes_a_set_that_both_sides_take(command, tmp_path):
     rng = np.random.default_rng(0)
-    images = [(800, 800, [(*rng.uniform(50, 400, 2), side, 4 * side) for side in (12, 24, 48)]) for _ in range(30)]
+    images = [
+        (800, 800, [(*rng.uniform(50, 400, 2), side, 4 * side) for side in (12, 24, 48)])
+        for _ in range(30)
+    ]
     file = write_json(tmp_path / "a.json", coco_file(images))
-    before, after = command("anchors search --no-plots --json --out found --budget 60000 --annotations", file).json
+    before, after = command(
+        "anchors search --no-plots --json --out found --budget 60000 --annotations", file
+    ).json
     assert (before["objects"], after["anchors_per_image"]) == (27, before["anchors_per_image"] / 3)
     assert after["mean_best_iou"] > 0.8 > 0.65 > before["mean_best_iou"]
     assert recipe_with("found/searched.yaml").anchors.ratios[0] == pytest.approx(4, rel=0.2)

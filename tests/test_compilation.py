@@ -10,17 +10,17 @@ from helpers import recipe_of, stop_after, write_split
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from repro.backend.checkpoint import load_model
+from repro.backend.interface import Setup, Source, copy_into, set_kernel_rules
+from repro.backend.weights import starting_weights
 from repro.data.coco import read_annotations
 from repro.data.plan import Plan
-from repro.engine.checkpoint import load_model
 from repro.engine.feed import on_device
 from repro.engine.loader import Batches
 from repro.engine.predict import build_model
-from repro.engine.side import Setup, Source, copy_into, set_kernel_rules
-from repro.engine.weights import starting_weights
-from repro.harness.options import Options
 from repro.harness.parity import check_parity
 from repro.runs.record import read_log
+from repro.settings.request import Request
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IMAGES = [
@@ -42,28 +42,35 @@ def steps_of(row, split, folder, count, *settings, **choices):
     set_kernel_rules(setup)
     model, plan = build_model(setup), Plan(split, setup.recipe, seed=0)
     copy_into(
-        model.state_dict(), starting_weights({name: one.shape for name, one in model.state_dict().items()}, 0, None)
+        model.state_dict(),
+        starting_weights({name: one.shape for name, one in model.state_dict().items()}, 0, None),
     )
     batches = Batches(setup, Source(split.stored_in(folder, "a")), training=True)
     return model, (
-        on_device(batch, setup.device) for step in range(count) for batch in batches[[*chain(*plan.groups(step))]]
+        on_device(batch, setup.device)
+        for step in range(count)
+        for batch in batches[[*chain(*plan.groups(step))]]
     )
 
 
-def traced(model, graphs, **options):
+def traced(model, graphs, **request):
     def keep(graph, _):
         graphs.append(graph)
         return graph.forward
 
-    return torch.compile(model, backend=keep, dynamic=False, **options)
+    return torch.compile(model, backend=keep, dynamic=False, **request)
 
 
 def assert_fixed_shapes_and_no_host_reads(graphs):
     for node in (node for graph in graphs for node in graph.graph.nodes):
         value = node.meta.get("example_value")
         assert not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool), node
-        assert not isinstance(value, torch.Tensor) or all(type(side) is int for side in value.shape), node
-        assert not any(word in str(node.target) for word in ("nms", "nonzero", "unique", "tolist")), node
+        assert not isinstance(value, torch.Tensor) or all(
+            type(side) is int for side in value.shape
+        ), node
+        assert not any(
+            word in str(node.target) for word in ("nms", "nonzero", "unique", "tolist")
+        ), node
 
 
 @pytest.mark.parametrize("row", ["1c", "1a", "1e"])
@@ -90,7 +97,18 @@ def test_real_images_give_at_most_seven_sets_of_shapes(real_data):
     split = read_annotations(real_data / "coco-val2017-boxes/instances_val2017_intboxes.json")
     for batch in (2, 16):
         plan = Plan(split, recipe_of("1c", f"train.batch={batch}", profile="full"), seed=0)
-        assert 2 < len({view.canvas for step in range(1000) for group in plan.groups(step) for view in group}) <= 7
+        assert (
+            2
+            < len(
+                {
+                    view.canvas
+                    for step in range(1000)
+                    for group in plan.groups(step)
+                    for view in group
+                }
+            )
+            <= 7
+        )
 
 
 @pytest.mark.parametrize("row", ["1c", pytest.param("joint", marks=pytest.mark.slow)])
@@ -156,7 +174,9 @@ def test_compiled_equals_eager(row, backend, tmp_path):
             network = torch.compile(model, backend=backend, dynamic=False)
         losses = network(batch)
         sum(losses.values()).backward()
-        results.append({name: one.grad for name, one in model.named_parameters() if one.requires_grad} | losses)
+        results.append(
+            {name: one.grad for name, one in model.named_parameters() if one.requires_grad} | losses
+        )
     for name, expected in results[0].items():
         assert (results[1][name] - expected).abs().max() <= (
             1e-9 if backend == "aot_eager" else 1e-3
@@ -178,13 +198,15 @@ def test_a_compiled_run_that_is_resumed_ends_as_an_eager_one(impl, command, monk
     assert command(flags, "--compile on").status == 130
     compiled = command(flags, "--compile on").json
     assert counters["stats"]["unique_graphs"] > 0
-    torch.testing.assert_close(*(load_model(run["weights"])[1].weights for run in (eager, compiled)), rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        *(load_model(run["weights"])[1].weights for run in (eager, compiled)), rtol=0, atol=1e-5
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.gpu
 def test_parity_on_this_device(launched):
-    results = check_parity(Options(profile="smoke", device=DEVICE), ["1c", "2c", "joint"])
+    results = check_parity(Request(profile="smoke", device=DEVICE), ["1c", "2c", "joint"])
     assert [result.first_failure for result in results] == [None] * 3
 
 
@@ -197,6 +219,13 @@ def test_two_compiled_ranks_follow_one_eager_one(tmp_path):
     flags = "-m repro train --data data --profile smoke --recipe paper --row 1c --set train.batch=4 --set train.steps=6"
     losses = []
     for out, own in {"one": "--compile off", "two": "--compile on --nproc 2"}.items():
-        subprocess.run([sys.executable, *flags.split(), *own.split(), "--out", out], cwd=tmp_path, check=True)
-        losses.append([sum(entry["losses"].values()) for entry in read_log(next(tmp_path.glob(f"{out}/runs/*")))])
+        subprocess.run(
+            [sys.executable, *flags.split(), *own.split(), "--out", out], cwd=tmp_path, check=True
+        )
+        losses.append(
+            [
+                sum(entry["losses"].values())
+                for entry in read_log(next(tmp_path.glob(f"{out}/runs/*")))
+            ]
+        )
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)

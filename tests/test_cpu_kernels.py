@@ -9,40 +9,57 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision import ops
 
-from repro.model import cpu_convolution, cpu_pooling, roi_pooling
-from repro.model.convolution import conv2d, max_pool
+from repro.kernels.convolution import conv2d, max_pool
+from repro.model import roi_pooling, sparse_pooling, winograd
 
 seeds, sides = st.integers(0, 10**6), st.integers(1, 23)
 
 
 def random_map(*shape, dtype=torch.float64):
-    return torch.randn(shape, dtype=dtype).contiguous(memory_format=torch.channels_last).requires_grad_()
+    return (
+        torch.randn(shape, dtype=dtype)
+        .contiguous(memory_format=torch.channels_last)
+        .requires_grad_()
+    )
 
 
 def assert_same_with_gradients(ours, expected, inputs, tolerance=1e-11):
     upstream = torch.randn_like(expected)
-    both = [(one, *torch.autograd.grad(one, inputs, upstream, materialize_grads=True)) for one in (ours, expected)]
+    both = [
+        (one, *torch.autograd.grad(one, inputs, upstream, materialize_grads=True))
+        for one in (ours, expected)
+    ]
     for first, second in zip(*both, strict=True):
-        torch.testing.assert_close(first, second, rtol=0, atol=tolerance * max([1, *second.abs().flatten().tolist()]))
+        torch.testing.assert_close(
+            first, second, rtol=0, atol=tolerance * max([1, *second.abs().flatten().tolist()])
+        )
 
 
 @settings(max_examples=40)
 @given(seeds, st.integers(1, 3), sides, sides, st.sampled_from([1, 2]), st.sampled_from([3, 1100]))
 def test_the_3x3_convolution(seed, count, height, width, stride, tiles_at_once):
     torch.manual_seed(seed)
-    inputs = random_map(count, 3, height, width), random_map(5, 3, 3, 3), torch.randn(5).double().requires_grad_()
+    inputs = (
+        random_map(count, 3, height, width),
+        random_map(5, 3, 3, 3),
+        torch.randn(5).double().requires_grad_(),
+    )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu_convolution, "_TILES_AT_ONCE", tiles_at_once)
-        ours = cpu_convolution.Conv3x3.apply(*inputs, stride)
+        patch.setattr(winograd, "_TILES_AT_ONCE", tiles_at_once)
+        ours = winograd.Conv3x3.apply(*inputs, stride)
         assert_same_with_gradients(ours.relu_(), F.conv2d(*inputs, stride, 1).relu(), inputs)
 
 
 def test_winograd_in_32_bits_is_within_2e_5_of_the_largest_value():
     torch.manual_seed(0)
-    inputs = [random_map(*shape, dtype=torch.float32) for shape in ((1, 128, 78, 82), (128, 128, 3, 3))]
+    inputs = [
+        random_map(*shape, dtype=torch.float32) for shape in ((1, 128, 78, 82), (128, 128, 3, 3))
+    ]
     ours = conv2d(*inputs, torch.zeros(128))
     assert type(ours.grad_fn).__name__ == "Conv3x3Backward"
-    assert_same_with_gradients(ours, F.conv2d(*(one.double() for one in inputs), padding=1).float(), inputs, 2e-5)
+    assert_same_with_gradients(
+        ours, F.conv2d(*(one.double() for one in inputs), padding=1).float(), inputs, 2e-5
+    )
 
 
 @given(seeds, sides, sides)
@@ -53,19 +70,28 @@ def test_max_pooling(seed, height, width):
 
 
 @settings(max_examples=60)
-@given(seeds, sides, sides, st.integers(1, 30), st.sampled_from([7, 14]), st.booleans(), st.booleans())
+@given(
+    seeds, sides, sides, st.integers(1, 30), st.sampled_from([7, 14]), st.booleans(), st.booleans()
+)
 def test_roi_pool_and_roi_align(seed, height, width, count, side, halves, single):
     torch.manual_seed(seed)
     dtype = torch.float32 if single else torch.float64
     feature, images = random_map(2, 3, height, width, dtype=dtype), torch.randint(2, (count,))
     corners = torch.rand(count, 2, 2, dtype=dtype) * torch.tensor([width, height])
-    corners = (2 * corners).round() / 2 if halves else corners  # which fall on the edges of cells and bins
+    corners = (
+        (2 * corners).round() / 2 if halves else corners
+    )  # which fall on the edges of cells and bins
     boxes = corners.sort(dim=1).values.flatten(1)
-    rois, real = torch.cat([images[:, None], boxes], dim=1), (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+    rois, real = (
+        torch.cat([images[:, None], boxes], dim=1),
+        (boxes[:, 2:] > boxes[:, :2]).all(dim=1),
+    )
 
-    ours = cpu_pooling.roi_pool(feature, images, boxes, side).permute(0, 3, 1, 2)
-    assert_same_with_gradients(ours, ops.roi_pool(feature, rois, side), [feature], 1e-5 if single else 1e-11)
-    ours = cpu_pooling.roi_align(feature, images[real], boxes[real], side).permute(0, 3, 1, 2)
+    ours = sparse_pooling.roi_pool(feature, images, boxes, side).permute(0, 3, 1, 2)
+    assert_same_with_gradients(
+        ours, ops.roi_pool(feature, rois, side), [feature], 1e-5 if single else 1e-11
+    )
+    ours = sparse_pooling.roi_align(feature, images[real], boxes[real], side).permute(0, 3, 1, 2)
     expected = ops.roi_align(feature, rois[real], side, aligned=True)
     assert_same_with_gradients(ours, expected, [feature], 1e-5 if single else 1e-11)
 
@@ -75,7 +101,10 @@ def test_the_fixed_shape_pooling_of_a_gpu_is_the_same_function(recipe, monkeypat
     torch.manual_seed(0)
     features = {level: random_map(2, 4, 192 >> level, 256 >> level) for level in range(2, 6)}
     corners = np.random.default_rng(0).uniform(0, [256, 192], (2, 60, 2, 2))
-    boxes, sizes = torch.from_numpy(np.sort(corners, axis=2)).flatten(2), torch.tensor([[192, 256]] * 2)
+    boxes, sizes = (
+        torch.from_numpy(np.sort(corners, axis=2)).flatten(2),
+        torch.tensor([[192, 256]] * 2),
+    )
     pooling = roi_pooling.RoiPooling(recipe_of("2c", recipe=recipe))
     assert pooling.levels(boxes, sizes).unique().tolist() == [2, 3, 4, 5]
 

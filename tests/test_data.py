@@ -12,10 +12,10 @@ from repro.data.coco import read_annotations
 from repro.data.dataset import open_dataset
 from repro.data.geometry import canvas, resized
 from repro.data.images import read_image
-from repro.data.layouts import DataSource
 from repro.data.plan import Plan
 from repro.data.proposals import read_proposals, scattered_boxes, write_proposals
 from repro.errors import InputError
+from repro.settings.request import DataSource
 
 INPUT = recipe_of("1c", profile="full").input
 
@@ -46,9 +46,17 @@ def test_real_exports_load(real_data):
     ("split", "change", "message"),
     [
         ("train", lambda c: c.pop("categories"), "missing required field `categories`"),
-        ("train", lambda c: c["annotations"][1].update(bbox=[1, 2, 3]), "annotations[1]: Expected `array` of length 4"),
+        (
+            "train",
+            lambda c: c["annotations"][1].update(bbox=[1, 2, 3]),
+            "annotations[1]: Expected `array` of length 4",
+        ),
         ("train", lambda c: c["annotations"][1].update(bbox=[1, 2, 3, float("nan")]), "finite"),
-        ("train", lambda c: c["annotations"][1].update(image_id=77), "does not list (1): 77 (first in record 1)"),
+        (
+            "train",
+            lambda c: c["annotations"][1].update(image_id=77),
+            "does not list (1): 77 (first in record 1)",
+        ),
         ("train", lambda c: c["images"][1].update(id=1), "more than one image (1): 1"),
         ("train", lambda c: [one.update(iscrowd=1) for one in c["annotations"]], "no training box"),
         ("val", lambda c: c["images"][0].update(file_name="gone.png"), "gone.png: No such file"),
@@ -63,7 +71,9 @@ def test_bad_data_is_refused_before_any_work(split, change, message, command, la
     assert message in result.err
 
 
-@pytest.mark.parametrize(("text", "message"), [('{"images": [', "line 1"), ("[" * 10**5, "nested"), ("", "JSON")])
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"images": [', "line 1"), ("[" * 10**5, "nested"), ("", "JSON")]
+)
 def test_broken_json_is_named(text, message, tmp_path):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(InputError, match=message):
@@ -78,33 +88,41 @@ def test_splits_are_matched_by_class_name_and_keep_their_own_ids(tmp_path):
             one["category_id"] = 3 - one["category_id"]
 
     edit(write_dataset(tmp_path), "val", exchange_ids)
-    dataset = open_dataset(DataSource(tmp_path), INPUT)
+    dataset = open_dataset(DataSource(data=tmp_path), INPUT)
     assert dataset.val.labels.tolist() == dataset.train.labels.tolist() == [0, 1, 1]
     assert dataset.val.class_ids.tolist() == ["2", "1"]
 
 
 def test_empty_boxes_are_kept_for_scoring_but_not_trained_on(tmp_path):
-    split = write_split(tmp_path, [(50, 50, [(1, 1, 9, 0), (9, 1, -5, 9), (60, 1, 9, 9), (45, 1, 9, 9)])])
+    split = write_split(
+        tmp_path, [(50, 50, [(1, 1, 9, 0), (9, 1, -5, 9), (60, 1, 9, 9), (45, 1, 9, 9)])]
+    )
     assert (len(split.xywh), split.objects(0)[0].tolist()) == (4, [[45, 1, 54, 10]])
 
 
 def test_the_fingerprint_follows_content_and_not_location(tmp_path):
     def fingerprint(name):
-        return open_dataset(DataSource(tmp_path / name), INPUT).fingerprint
+        return open_dataset(DataSource(data=tmp_path / name), INPUT).fingerprint
 
     for name in "bcd":
         shutil.copytree(write_dataset(tmp_path / "a"), tmp_path / name)
-    edit(tmp_path / "c", "val", lambda content: content["annotations"][0].update(bbox=[5, 5, 30, 21]))
+    edit(
+        tmp_path / "c", "val", lambda content: content["annotations"][0].update(bbox=[5, 5, 30, 21])
+    )
     Image.new("RGB", (80, 60)).save(tmp_path / "d/train2017/1.png")
     assert fingerprint("a") == fingerprint("b")
     assert len({fingerprint(name) for name in "acd"}) == 3
 
 
-@pytest.mark.parametrize(("mode", "kind"), [("L", "JPEG"), ("RGBA", "PNG"), ("P", "PNG"), ("CMYK", "JPEG")])
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("L", "JPEG"), ("RGBA", "PNG"), ("P", "PNG"), ("CMYK", "JPEG")]
+)
 def test_any_colour_mode_gives_rgb(mode, kind, tmp_path):
     picture = Image.new("RGB", (8, 6), (204, 102, 51)).convert(mode)
     picture.save(tmp_path / "é.jpg", kind)
-    np.testing.assert_allclose(read_image(str(tmp_path / "é.jpg")), np.array(picture.convert("RGB")), atol=3)
+    np.testing.assert_allclose(
+        read_image(str(tmp_path / "é.jpg")), np.array(picture.convert("RGB")), atol=3
+    )
 
 
 def test_a_truncated_image_is_named_and_never_read_in_part(tmp_path):
@@ -146,19 +164,29 @@ def test_the_plan_shows_every_image_equally_often_and_needs_no_history(tmp_path)
     assert Counter(view.image for view in views) == dict.fromkeys(range(10), 40)
     assert all(len({view.canvas for view in step}) == 1 for step in steps)
     assert 160 < sum(view.flip for view in views) < 240
-    assert Plan(split, recipe, seed=0).groups(57) == [steps[57][:2], steps[57][2:]] != Plan(split, recipe, 1).groups(57)
+    assert (
+        Plan(split, recipe, seed=0).groups(57)
+        == [steps[57][:2], steps[57][2:]]
+        != Plan(split, recipe, 1).groups(57)
+    )
 
 
 def test_stored_proposals_take_eight_bytes_each_and_keep_a_hundredth_of_a_pixel(tmp_path):
     split = write_split(tmp_path, [(480, 640, [(100, 100, 90, 90)]), (333, 500, []), (50, 50, [])])
-    boxes = [np.add(scattered_boxes(split, 0, 2000) / 2, [0, 0, 1, 1]), np.array([[0, 0, 500, 333]]), np.zeros((0, 4))]
+    boxes = [
+        np.add(scattered_boxes(split, 0, 2000) / 2, [0, 0, 1, 1]),
+        np.array([[0, 0, 500, 333]]),
+        np.zeros((0, 4)),
+    ]
     write_proposals(tmp_path / "p.npy", split, boxes, 2000)
 
     assert (tmp_path / "p.npy").stat().st_size <= 3 * 2000 * 8 + 128
     for image, written in enumerate(boxes):
-        np.testing.assert_allclose(read_proposals(tmp_path / "p.npy", split, image, 1000), written[:1000], atol=0.01)
+        np.testing.assert_allclose(
+            read_proposals(tmp_path / "p.npy", split, image, 1000), written[:1000], atol=0.01
+        )
 
 
 def test_a_split_holds_no_python_object_for_a_forked_worker_to_copy(tmp_path):
-    split = open_dataset(DataSource(write_dataset(tmp_path)), INPUT).train
+    split = open_dataset(DataSource(data=write_dataset(tmp_path)), INPUT).train
     assert [name for name, value in vars(split).items() if value.dtype.hasobject] == []

@@ -24,7 +24,11 @@ def server(monkeypatch, tmp_path):
                 archive.writestr(member, data)
         data, official = content.getvalue(), download.ARCHIVES[name]
         state.files[f"/{official.path}"] = data
-        sizes = {"size": len(data), "unpacked_size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        sizes = {
+            "size": len(data),
+            "unpacked_size": len(data),
+            "sha256": hashlib.sha256(data).hexdigest(),
+        }
         monkeypatch.setitem(download.ARCHIVES, name, official._replace(**sizes))
 
     class Handler(BaseHTTPRequestHandler):
@@ -40,7 +44,9 @@ def server(monkeypatch, tmp_path):
 
     source = write_dataset(tmp_path / "source")
     for name in download.ARCHIVES:
-        offer(name, {f"{name}/{file.name}": file.read_bytes() for file in (source / name).iterdir()})
+        offer(
+            name, {f"{name}/{file.name}": file.read_bytes() for file in (source / name).iterdir()}
+        )
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
         state.offer, state.command = (
@@ -54,7 +60,11 @@ def server(monkeypatch, tmp_path):
 def test_it_fetches_only_what_is_asked_for_and_missing(server, command, tmp_path):
     assert command(server.command, "--val-only").status == 0
     assert (len(server.starts), (tmp_path / "coco/train2017").exists()) == (2, False)
-    assert (command(server.command).status, command(server.command).status, len(server.starts)) == (0, 0, 3)
+    assert (command(server.command).status, command(server.command).status, len(server.starts)) == (
+        0,
+        0,
+        3,
+    )
     assert command("data check coco --json").json == command("data check source --json").json
     assert not list(tmp_path.glob("coco/**/*.zip"))
 
@@ -76,14 +86,21 @@ def test_a_server_that_cannot_resume_is_given_up_on_and_then_started_over_with(s
 def test_a_wrong_archive_is_not_unpacked(server, command, tmp_path):
     server.files["/zips/val2017.zip"] = server.files["/zips/val2017.zip"][:-1] + b"!"
     result = command(server.command)
-    assert (result.status, "SHA-256 differs" in result.err, (tmp_path / "coco/val2017").exists()) == (1, True, False)
+    assert (
+        result.status,
+        "SHA-256 differs" in result.err,
+        (tmp_path / "coco/val2017").exists(),
+    ) == (1, True, False)
 
 
 def test_an_archive_of_the_users_is_used_and_kept(server, command, tmp_path):
     (tmp_path / "coco").mkdir()
     (tmp_path / "coco/val2017.zip").write_bytes(server.files.pop("/zips/val2017.zip"))
     assert command(server.command).status == 0
-    assert [(tmp_path / "coco" / name).exists() for name in ("val2017.zip", "val2017/1.png")] == [True, True]
+    assert [(tmp_path / "coco" / name).exists() for name in ("val2017.zip", "val2017/1.png")] == [
+        True,
+        True,
+    ]
 
 
 def test_a_path_that_leaves_the_folder_is_refused(server, command, tmp_path):

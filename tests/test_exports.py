@@ -16,11 +16,10 @@ from repro.data import coco, inspection
 from repro.data.coco import read_annotations, read_results
 from repro.data.dataset import open_dataset
 from repro.data.images import read_image
-from repro.data.layouts import DataSource
 from repro.errors import InputError
-from repro.harness.options import Options
 from repro.harness.parity import check_parity
 from repro.metrics.summary import summarise
+from repro.settings.request import DataSource, Request
 
 INPUT = recipe_of("1c", profile="full").input
 ANNOTATIONS = "annotations/instances_{}2017.json"
@@ -32,7 +31,7 @@ def root(tmp_path):
 
 
 def opened(root=None, **flags):
-    return open_dataset(DataSource(root, **flags), INPUT)
+    return open_dataset(DataSource(data=root, **flags), INPUT)
 
 
 def edit(root, split, change):
@@ -44,14 +43,19 @@ def edit(root, split, change):
 def moved(root, target, annotations, images):
     for split, annotation_file, folder in zip(("train", "val"), annotations, images, strict=True):
         shutil.copytree(root / f"{split}2017", target / folder)
-        write_json(target / annotation_file, json.loads((root / ANNOTATIONS.format(split)).read_text()))
+        write_json(
+            target / annotation_file, json.loads((root / ANNOTATIONS.format(split)).read_text())
+        )
     return target
 
 
 @pytest.mark.parametrize(
     ("annotations", "images"),
     [
-        (["annotations/instances_train2014.json", "annotations/instances_val2014.json"], ["train2014", "val2014"]),
+        (
+            ["annotations/instances_train2014.json", "annotations/instances_val2014.json"],
+            ["train2014", "val2014"],
+        ),
         (
             ["annotations/instances_train2017.json", "annotations/instances_val2017.json"],
             ["images/train2017", "images/val2017"],
@@ -65,14 +69,21 @@ def moved(root, target, annotations, images):
     ],
 )
 def test_layouts(annotations, images, root, tmp_path):
-    assert opened(moved(root, tmp_path / "export", annotations, images)).fingerprint == opened(root).fingerprint
+    assert (
+        opened(moved(root, tmp_path / "export", annotations, images)).fingerprint
+        == opened(root).fingerprint
+    )
 
 
 def test_explicit_paths_cover_the_rest(root, command, tmp_path):
     moved(root, tmp_path, ["a/one.json", "b/two.json"], ["c", "d"])
     paths = "--train-annotations a/one.json --train-images c --val-annotations b/two.json --val-images d"
     trained = command("train --profile smoke --row 1c --json", paths).json
-    assert trained["AR1000"] == command("evaluate --json --data data", trained["weights"]).json["AR1000"] > 0
+    assert (
+        trained["AR1000"]
+        == command("evaluate --json --data data", trained["weights"]).json["AR1000"]
+        > 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,7 +104,9 @@ def test_label_studios_paths(name, tmp_path):
         Image.new("RGB", (30, 20), (image["id"], 0, 0)).save(
             tmp_path / "images" / unicodedata.normalize("NFD", f"é {image['id']}.png")
         )
-        image["file_name"] = name.format(f"%C3%A9%20{image['id']}.png" if "http" in name else f"é {image['id']}.png")
+        image["file_name"] = name.format(
+            f"%C3%A9%20{image['id']}.png" if "http" in name else f"é {image['id']}.png"
+        )
     write_json(tmp_path / "result.json", content)
     dataset = opened(tmp_path, val_share=0.4)
     assert (len(dataset.train), len(dataset.val)) == (3, 2)
@@ -111,11 +124,16 @@ def test_one_split_is_never_evaluated_on_unasked(command, root):
     (root / ANNOTATIONS.format("val")).unlink()
     write_split(root, [(60, 80, [(5, 5, 30, 20)])] * 5)
     result = command("train --profile smoke --data data")
-    assert (result.status, "only one split" in result.err, "--val-share 0.2" in result.err) == (2, True, True)
+    assert (result.status, "only one split" in result.err, "--val-share 0.2" in result.err) == (
+        2,
+        True,
+        True,
+    )
     trained = command("train --profile smoke --row 1c --json --data data --val-share 0.6").json
     assert command("evaluate --data data", trained["weights"]).status == 2
     assert (
-        command("evaluate --json --data data --val-share 0.6", trained["weights"]).json["AR1000"] == trained["AR1000"]
+        command("evaluate --json --data data --val-share 0.6", trained["weights"]).json["AR1000"]
+        == trained["AR1000"]
     )
 
 
@@ -125,13 +143,17 @@ def test_copies_of_one_photograph_stay_on_one_side(tmp_path):
         image["file_name"] = f"photo{image['id'] % 4}_jpg.rf.{image['id']}.png"
         Image.new("RGB", (30, 20), (image["id"], 0, 0)).save(tmp_path / image["file_name"])
     dataset = opened(write_json(tmp_path / "a.json", content), val_share=0.25)
-    assert len({file.partition(".rf.")[0] for file in dataset.val.files}) == len(dataset.val) / 3 == 1
+    assert (
+        len({file.partition(".rf.")[0] for file in dataset.val.files}) == len(dataset.val) / 3 == 1
+    )
 
 
 def test_validation_images_are_not_trained_on(root, command):
     shutil.copy(root / "train2017/1.png", root / "val2017/1.png")
     assert [file[-5:] for file in opened(root).train.files] == ["2.png"]
-    assert [one["what"] for one in command("data check data --json").json["problems"]] == ["images also in val2017"]
+    assert [one["what"] for one in command("data check data --json").json["problems"]] == [
+        "images also in val2017"
+    ]
     shutil.copy(root / "train2017/2.png", root / "val2017/2.png")
     assert opened(root).name == "data (scored on its training images)"
 
@@ -146,7 +168,10 @@ def test_a_grouping_category_is_no_class(parent, root):
 
     for split in ("train", "val"):
         edit(root, split, add_parent)
-    assert (opened(root).train.classes.tolist(), opened(root).fingerprint) == (["cat", "dog"], clean)
+    assert (opened(root).train.classes.tolist(), opened(root).fingerprint) == (
+        ["cat", "dog"],
+        clean,
+    )
     edit(root, "train", lambda content: content["categories"].append({"id": 9, "name": "unused"}))
     assert opened(root).train.classes.tolist() == ["cat", "dog", "unused"]
 
@@ -167,7 +192,9 @@ def test_optional_fields_may_be_missing_or_null(root):
     assert opened(root).fingerprint == clean
 
 
-@pytest.mark.parametrize(("scale", "message"), [(1 / 100, "fractions of the image"), (1, "seem to be corners")])
+@pytest.mark.parametrize(
+    ("scale", "message"), [(1 / 100, "fractions of the image"), (1, "seem to be corners")]
+)
 def test_boxes_in_another_convention_are_refused(scale, message, root):
     corners = np.sort(np.random.default_rng(0).uniform(0, 100, (20, 2, 2)), axis=1).reshape(-1, 4)
     write_split(root, [(100, 100, (scale * corners).tolist())])
@@ -191,9 +218,15 @@ def save_turned(path, orientation, kind="JPEG"):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize(
     ("orientation", "size", "red_corner", "note"),
-    [(6, (40, 20), (0, -1), ""), (6, (20, 40), (0, 0), "left unturned"), (3, (20, 40), (-1, -1), "cannot confirm")],
+    [
+        (6, (40, 20), (0, -1), ""),
+        (6, (20, 40), (0, 0), "left unturned"),
+        (3, (20, 40), (-1, -1), "cannot confirm"),
+    ],
 )
-def test_the_annotated_size_decides_about_exif_rotation(kind, orientation, size, red_corner, note, root):
+def test_the_annotated_size_decides_about_exif_rotation(
+    kind, orientation, size, red_corner, note, root
+):
     write_split(root, [(*size, [(1, 1, 9, 9)])])
     save_turned(root / "train2017/1.png", orientation, kind)
     dataset = opened(root)
@@ -206,7 +239,9 @@ def test_sixteen_bits_are_scaled_and_twelve_are_warned_of(root, command):
     ramp = np.linspace(0, 65535, 60 * 80).reshape(60, 80).astype(np.uint16)
     Image.fromarray(ramp).save(root / "train2017/1.png")
     Image.fromarray(ramp >> 4).save(root / "val2017/1.png")
-    np.testing.assert_allclose(read_image(str(root / "train2017/1.png"))[..., 1], ramp / 257, atol=1)
+    np.testing.assert_allclose(
+        read_image(str(root / "train2017/1.png"))[..., 1], ramp / 257, atol=1
+    )
     assert command("data check data").out.count("12 bits at most") == 1
 
 
@@ -223,7 +258,9 @@ def test_both_sides_see_the_same_pixels_of_odd_files(root, launched):
     marked((80, 40)).save(files[7])
     with pytest.raises(InputError, match="is 80x40, but annotated as 40x20"):
         opened(root)
-    [result] = check_parity(Options(root, profile="smoke", overrides=["train.batch=8"], rescale=True), ["1c"])
+    [result] = check_parity(
+        Request(root, profile="smoke", overrides=["train.batch=8"], rescale=True), ["1c"]
+    )
     assert result.first_failure is None
 
 
@@ -249,7 +286,14 @@ def test_limits_are_refused_quickly(root, monkeypatch):
 
 
 def test_data_check_lists_every_problem_at_once(root, command, tmp_path):
-    counts = {"images": 3, "images_with_objects": 2, "boxes": 3, "trainable": 3, "crowds": 0, "dropped": 0}
+    counts = {
+        "images": 3,
+        "images_with_objects": 2,
+        "boxes": 3,
+        "trainable": 3,
+        "crowds": 0,
+        "dropped": 0,
+    }
     assert command("data check data --json").json == {
         "splits": {"train2017": counts, "val2017": counts},
         "classes": ["cat", "dog"],
@@ -258,10 +302,15 @@ def test_data_check_lists_every_problem_at_once(root, command, tmp_path):
     edit(
         root,
         "val",
-        lambda content: [one.update(bbox=bad) for one, bad in zip(content["annotations"], [[], None], strict=False)],
+        lambda content: [
+            one.update(bbox=bad)
+            for one, bad in zip(content["annotations"], [[], None], strict=False)
+        ],
     )
     edit(root, "train", lambda content: content["annotations"][0].update(bbox=[1, 1, 0, 5], id=0))
-    edit(root, "train", lambda content: content["categories"][0].update(name="$\\frac{<b>=1 猫 [/x]"))
+    edit(
+        root, "train", lambda content: content["categories"][0].update(name="$\\frac{<b>=1 猫 [/x]")
+    )
     (root / "train2017/2.png").unlink()
     (root / "train2017/3.png").write_text("not an image")
     result = command("data check data --out plots")
@@ -312,7 +361,8 @@ def test_every_real_export_loads(real_data, command):
 
 def test_the_roboflow_export_trains_on_both_sides(real_data, command):
     runs = command(
-        "reproduce rpn --profile smoke --rows c --val-share 0.3 --json --data", real_data / "exports/roboflow"
+        "reproduce rpn --profile smoke --rows c --val-share 0.3 --json --data",
+        real_data / "exports/roboflow",
     ).json
     assert [(run["impl"], run["AR1000"] > 0) for run in runs] == [("repro", True), ("mmdet", True)]
 
@@ -327,11 +377,17 @@ ids = st.one_of(st.integers(0, 2**70), st.text("aé猫_ ", min_size=1, max_size=
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.booleans(),
 )
-def test_renumbering_reordering_and_resaving_never_change_a_score(tmp_path_factory, random, new_ids, encoding, quoted):
+def test_renumbering_reordering_and_resaving_never_change_a_score(
+    tmp_path_factory, random, new_ids, encoding, quoted
+):
     rng, folder = np.random.default_rng(random.getrandbits(32)), tmp_path_factory.mktemp("case")
     truth = coco_file(
         [
-            (200, 200, [(*rng.uniform(0, 60, 2), *rng.uniform(10, 120, 2), 1 + k % 2) for k in range(5)])
+            (
+                200,
+                200,
+                [(*rng.uniform(0, 60, 2), *rng.uniform(10, 120, 2), 1 + k % 2) for k in range(5)],
+            )
             for _ in range(5)
         ]
     )
@@ -352,12 +408,18 @@ def test_renumbering_reordering_and_resaving_never_change_a_score(tmp_path_facto
         split = read_annotations(folder / "truth")
         found = [read_results(folder / "results", split, proposals=kind) for kind in (False, True)]
         written_back = {
-            (one["image_id"], one["category_id"]) for one in found[0].as_coco(split.image_ids, split.class_ids)
+            (one["image_id"], one["category_id"])
+            for one in found[0].as_coco(split.image_ids, split.class_ids)
         }
         assert written_back == {
-            (image["id"], category["id"]) for image in truth["images"] for category in truth["categories"]
+            (image["id"], category["id"])
+            for image in truth["images"]
+            for category in truth["categories"]
         }
-        return [pytest.approx(summarise(split, one, proposals=bool(kind)).scores) for kind, one in enumerate(found)]
+        return [
+            pytest.approx(summarise(split, one, proposals=bool(kind)).scores)
+            for kind, one in enumerate(found)
+        ]
 
     clean = [one.expected for one in scores()]
     for one in truth["images"]:
@@ -366,7 +428,11 @@ def test_renumbering_reordering_and_resaving_never_change_a_score(tmp_path_facto
         one["id"] = new_ids[one["id"] - 1]
     for one in truth["annotations"] + results:
         spell = str if quoted else lambda value: value
-        one.update(id=0, image_id=spell(new_ids[one["image_id"] + 1]), category_id=new_ids[one["category_id"] - 1])
+        one.update(
+            id=0,
+            image_id=spell(new_ids[one["image_id"] + 1]),
+            category_id=new_ids[one["category_id"] - 1],
+        )
         one["bbox"] = [spell(float(number)) for number in one["bbox"]]
     for records in (*truth.values(), results):
         random.shuffle(records)
@@ -380,7 +446,11 @@ def test_renumbering_reordering_and_resaving_never_change_a_score(tmp_path_facto
 )
 def test_a_resaved_recipe_is_the_same_recipe(tmp_path_factory, encoding, newline, rate):
     file = tmp_path_factory.mktemp("recipe") / "mine.yaml"
-    file.write_text(f"---\n# é\nsettings:  \n    train:\n        rate: {rate}\n\n", encoding=encoding, newline=newline)
+    file.write_text(
+        f"---\n# é\nsettings:  \n    train:\n        rate: {rate}\n\n",
+        encoding=encoding,
+        newline=newline,
+    )
     assert recipe_of("1c", recipe=str(file)) == recipe_of("1c", "train.rate=0.001")
 
 
@@ -395,24 +465,31 @@ def test_a_mistyped_value_names_the_nearest(setting, nearest, command):
 def test_score_says_what_limits_a_score(command, tmp_path):
     truth = coco_file([(999, 999, [(6 * k, 0, 5, 5) for k in range(150)])])
     results = [one | {"score": 0.5} for one in truth["annotations"]]
-    result = command("score --json", write_json(tmp_path / "a.json", truth), write_json(tmp_path / "b.json", results))
+    result = command(
+        "score --json",
+        write_json(tmp_path / "a.json", truth),
+        write_json(tmp_path / "b.json", results),
+    )
     assert (result.json["AR100"], result.json["APl"]) == (pytest.approx(100 * 100 / 150), None)
     assert all(
-        words in result.err for words in ("150 small, 0 medium", "than the 100 detections", "149 of 150 scores tie")
+        words in result.err
+        for words in ("150 small, 0 medium", "than the 100 detections", "149 of 150 scores tie")
     )
 
 
 @pytest.mark.parametrize("row", ["1c", "joint"])
 def test_an_images_answer_does_not_depend_on_its_neighbours(row, root, command, monkeypatch):
+    from repro.backend.interface import Setup
     from repro.data.split import Detections
-    from repro.engine.side import Setup
 
-    write_split(root, [(60, 80, [(1, 1, 9, 9)]), (80, 50, []), (60, 75, []), (60, 80, [])], "val2017")
+    write_split(
+        root, [(60, 80, [(1, 1, 9, 9)]), (80, 50, []), (60, 75, []), (60, 80, [])], "val2017"
+    )
     found = []
     for out in ("together", "alone"):
-        weights = command(f"train --profile smoke --data data --json --set train.steps=0 --row {row} --out {out}").json[
-            "weights"
-        ]
+        weights = command(
+            f"train --profile smoke --data data --json --set train.steps=0 --row {row} --out {out}"
+        ).json["weights"]
         found.append(Detections.load(weights.replace("weights.safetensors", "predictions.npz")))
         monkeypatch.setattr(Setup, "pixels_per_pass", 1)
     torch.testing.assert_close(found[0].images, found[1].images)
@@ -423,6 +500,8 @@ def test_without_images_or_their_sizes_boxes_still_count_as_trainable(command, t
     content = coco_file([(60, 80, [(5, 5, 30, 20), (9, 9, 0.5, 4), (-9, -9, 5, 5)])])
     del content["images"][0]["width"]
     [counts] = (
-        command("data check --no-images --json", write_json(tmp_path / "a.json", content)).json["splits"].values()
+        command("data check --no-images --json", write_json(tmp_path / "a.json", content))
+        .json["splits"]
+        .values()
     )
     assert (counts["trainable"], counts["dropped"]) == (1, 2)

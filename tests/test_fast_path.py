@@ -11,19 +11,21 @@ from helpers import TABLE_1, recipe_of, write_split
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from repro.backend.interface import Setup, Source
+from repro.backend.weights import starting_weights
 from repro.collector import collector_paused
 from repro.data.plan import View
 from repro.engine.loader import Batches
 from repro.engine.predict import build_model
-from repro.engine.side import Setup, Source
-from repro.engine.weights import starting_weights
 from repro.model.backbone import ResNet
 from repro.model.boxes import best_after_nms, decode, encode
 from repro.model.fpn import FPN
 
 
 def seeded(model):
-    model.load_state_dict(starting_weights({name: one.shape for name, one in model.state_dict().items()}, 0, None))
+    model.load_state_dict(
+        starting_weights({name: one.shape for name, one in model.state_dict().items()}, 0, None)
+    )
     return model
 
 
@@ -36,9 +38,13 @@ def dense_rpn_losses(model, batch):
         head = model.rpn.head(level)
         hidden = head.hidden(features[level]).relu()
         maps = head.objectness(hidden), head.offsets(hidden)
-        anchors += [(*maps, *cell, shape) for cell in cells.tolist() for shape in range(maps[0].shape[1])]
+        anchors += [
+            (*maps, *cell, shape) for cell in cells.tolist() for shape in range(maps[0].shape[1])
+        ]
     logits, offsets = [], []
-    for all_logits, all_offsets, image, row, column, shape in map(anchors.__getitem__, samples.places):
+    for all_logits, all_offsets, image, row, column, shape in map(
+        anchors.__getitem__, samples.places
+    ):
         logits.append(all_logits[image, shape, row, column])
         offsets.append(all_offsets[image, 4 * shape : 4 * shape + 4, row, column])
     logits, offsets = torch.stack(logits), torch.stack(offsets)
@@ -51,10 +57,19 @@ def dense_rpn_losses(model, batch):
 
 def gradients(model, losses):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.autograd.grad(sum(losses.values()), trained, allow_unused=True, materialize_grads=True)
+    return torch.autograd.grad(
+        sum(losses.values()), trained, allow_unused=True, materialize_grads=True
+    )
 
 
-CORNERS = [(0, 0, 9, 9), (151, 0, 9, 9), (0, 87, 9, 9), (140, 70, 20, 26), (0, 0, 160, 96), (20, 10, 70, 60)]
+CORNERS = [
+    (0, 0, 9, 9),
+    (151, 0, 9, 9),
+    (0, 87, 9, 9),
+    (140, 70, 20, 26),
+    (0, 0, 160, 96),
+    (20, 10, 70, 60),
+]
 SCENES = {
     "objects at the borders": ([(96, 160, CORNERS), (96, 130, CORNERS[::2])], (96, 160)),
     "odd sizes": ([(65, 97, [(60, 30, 37, 35)]), (33, 70, [(1, 2, 30, 30)])], (96, 160)),
@@ -70,8 +85,12 @@ def test_loss_and_gradients_are_those_of_the_dense_path(row, scene, tmp_path):
     recipe = recipe_of(row, "backbone.train_norms=true")
     setup = Setup(recipe, 2, precision="fp64")
     model = seeded(build_model(setup))
-    views = [View(index, image[:2], canvas, entropy=(index,)) for index, image in enumerate(images)]
-    [batch] = Batches(setup, Source(write_split(tmp_path, images).stored_in(tmp_path, "a")), training=True)[views]
+    views = [
+        View(index, image[:2], canvas, sample_seed=(index,)) for index, image in enumerate(images)
+    ]
+    [batch] = Batches(
+        setup, Source(write_split(tmp_path, images).stored_in(tmp_path, "a")), training=True
+    )[views]
 
     fast = {name: loss for name, loss in model(batch).items() if name.startswith("rpn")}
     dense = dense_rpn_losses(model, batch)
@@ -90,10 +109,16 @@ def test_loss_and_gradients_are_those_of_the_dense_path(row, scene, tmp_path):
     st.sampled_from([(2, 3, 4, 5, 6), (2,), (3, 4), (5, 6)]),
     st.booleans(),
 )
-def test_patches_equal_the_whole_pyramid_at_every_cell_of_any_size(height, width, paths, levels, fixed_shapes):
+def test_patches_equal_the_whole_pyramid_at_every_cell_of_any_size(
+    height, width, paths, levels, fixed_shapes
+):
     torch.manual_seed(0)
-    fpn = FPN(dict.fromkeys(range(2, 6), 3), 4, levels, lateral=paths[0], top_down=paths[1]).double()
-    features = {2 + k: torch.randn(2, 3, -(-height // 2**k), -(-width // 2**k)).double() for k in range(4)}
+    fpn = FPN(
+        dict.fromkeys(range(2, 6), 3), 4, levels, lateral=paths[0], top_down=paths[1]
+    ).double()
+    features = {
+        2 + k: torch.randn(2, 3, -(-height // 2**k), -(-width // 2**k)).double() for k in range(4)
+    }
     maps = fpn(features)
     cells = {level: torch.ones_like(values[:, 0]).nonzero() for level, values in maps.items()}
 
@@ -102,17 +127,29 @@ def test_patches_equal_the_whole_pyramid_at_every_cell_of_any_size(height, width
             patch.setattr(f"repro.model.{module}.eager_on_cpu", lambda _: not fixed_shapes)
         found = fpn.patches(features, cells)
     for level, patches in found.items():
-        expected = F.unfold(maps[level], 3, padding=1).unflatten(1, (4, 3, 3)).permute(0, 4, 2, 3, 1).flatten(0, 1)
+        expected = (
+            F.unfold(maps[level], 3, padding=1)
+            .unflatten(1, (4, 3, 3))
+            .permute(0, 4, 2, 3, 1)
+            .flatten(0, 1)
+        )
         torch.testing.assert_close(patches, expected, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("depth", [18, 50, 101])
 def test_folded_backbone_is_torchvisions_resnet(depth):
     ours = ResNet(recipe_of("1c", f"backbone.depth={depth}", profile="full").backbone)
-    weights = starting_weights({f"backbone.{name}": one.shape for name, one in ours.state_dict().items()}, 0, None)
-    ours.load_state_dict({name.removeprefix("backbone."): values for name, values in weights.items()})
+    weights = starting_weights(
+        {f"backbone.{name}": one.shape for name, one in ours.state_dict().items()}, 0, None
+    )
+    ours.load_state_dict(
+        {name.removeprefix("backbone."): values for name, values in weights.items()}
+    )
     theirs = torchvision.models.get_model(f"resnet{depth}").eval()
-    assert theirs.load_state_dict(ours.state_dict(), strict=False).missing_keys == ["fc.weight", "fc.bias"]
+    assert theirs.load_state_dict(ours.state_dict(), strict=False).missing_keys == [
+        "fc.weight",
+        "fc.bias",
+    ]
     images = torch.randn(1, 3, 45, 70, generator=torch.Generator().manual_seed(0)).double()
 
     with torch.no_grad():
@@ -134,18 +171,28 @@ def test_stopping_nms_early_keeps_the_same_boxes(seed, total, count):
 def test_decoding_undoes_encoding():
     anchors, boxes = torch.tensor([[10.0, 20, 50, 40]]), torch.tensor([[20.0, 10, 100, 50]])
     offsets = encode(anchors, boxes)
-    torch.testing.assert_close(offsets, torch.tensor([[0.75, 0, np.log(2), np.log(2)]], dtype=torch.float32))
-    torch.testing.assert_close(decode(anchors, offsets, torch.tensor([45, 200])), torch.tensor([[20.0, 10, 100, 45]]))
+    torch.testing.assert_close(
+        offsets, torch.tensor([[0.75, 0, np.log(2), np.log(2)]], dtype=torch.float32)
+    )
+    torch.testing.assert_close(
+        decode(anchors, offsets, torch.tensor([45, 200])), torch.tensor([[20.0, 10, 100, 45]])
+    )
 
 
 def test_under_bf16_boxes_stay_in_32_bits_and_nms_still_removes_copies():
     setup = Setup(recipe_of("joint", "roi.score_floor=0"), 80, precision="bf16")
     model, far = seeded(build_model(setup)), torch.tensor([[[1000.0, 10, 1300, 310]] * 2])
     with torch.no_grad(), setup.autocast():
-        features, size = model.pyramid(model.backbone(torch.randn(1, 3, 320, 1312))), torch.tensor([[320, 1312]])
+        features, size = (
+            model.pyramid(model.backbone(torch.randn(1, 3, 320, 1312))),
+            torch.tensor([[320, 1312]]),
+        )
         [(boxes, scores, labels)] = model.roi_head.detect(features, far, size)
         proposals, _ = model.rpn.propose(features, size)
-    assert (features[2].dtype, {boxes.dtype, scores.dtype, proposals.dtype}) == (torch.bfloat16, {torch.float32})
+    assert (features[2].dtype, {boxes.dtype, scores.dtype, proposals.dtype}) == (
+        torch.bfloat16,
+        {torch.float32},
+    )
     assert sorted(labels.tolist()) == list(range(80))
 
 
@@ -154,9 +201,13 @@ def test_a_step_frees_its_feature_maps_without_the_cycle_collector(row, tmp_path
     images, canvas = SCENES["odd sizes"]
     setup, maps = Setup(recipe_of(row), 2), []
     model = seeded(build_model(setup))
-    model.backbone.register_forward_hook(lambda _, __, features: maps.extend(map(weakref.ref, features.values())))
+    model.backbone.register_forward_hook(
+        lambda _, __, features: maps.extend(map(weakref.ref, features.values()))
+    )
     views = [View(index, image[:2], canvas) for index, image in enumerate(images)]
-    [batch] = Batches(setup, Source(write_split(tmp_path, images).stored_in(tmp_path, "a")), training=True)[views]
+    [batch] = Batches(
+        setup, Source(write_split(tmp_path, images).stored_in(tmp_path, "a")), training=True
+    )[views]
     with collector_paused():
         sum(model(batch).values()).backward()
         assert [one() is None for one in maps] == [True] * 4

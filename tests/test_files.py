@@ -25,7 +25,9 @@ def test_what_a_killed_writer_left_is_removed(tmp_path):
     writer = subprocess.run([sys.executable, "-c", KILLED_WRITER], cwd=tmp_path, check=False)
     assert (writer.returncode, len(list(tmp_path.iterdir())) > 1) == (-signal.SIGXFSZ, True)
     remove_partial_files(tmp_path)
-    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"weights.safetensors": "earlier"}
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {
+        "weights.safetensors": "earlier"
+    }
 
 
 def test_weights_get_the_permissions_of_any_new_file(tmp_path):

@@ -51,11 +51,15 @@ def commands(file):
 
 def table(file, first_heading):
     """The cells of the first table that begins with that heading."""
-    lines = re.search(rf"^\| {re.escape(first_heading)} \|.*?\n(?=\n|\Z)", text(file), re.DOTALL | re.MULTILINE)[0]
+    lines = re.search(
+        rf"^\| {re.escape(first_heading)} \|.*?\n(?=\n|\Z)", text(file), re.DOTALL | re.MULTILINE
+    )[0]
     return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines.splitlines()[2:]]
 
 
-@pytest.mark.parametrize("file", [file for file in PAGES if any(commands(file))], ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    "file", [file for file in PAGES if any(commands(file))], ids=lambda file: file.name
+)
 def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypatch, tmp_path):
     monkeypatch.setattr(download, "download_coco", lambda root, *_: write_dataset(root))
     data, written = write_dataset(tmp_path / "DIR"), "\n".join(commands(file))
@@ -64,23 +68,34 @@ def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypa
     shutil.copytree(ROOT / "results/gate", tmp_path / "results/gate")
     shutil.copy(data / "annotations/instances_val2017.json", tmp_path)
     found = [
-        one | {"score": 0.5} for one in json.loads((tmp_path / "instances_val2017.json").read_text())["annotations"]
+        one | {"score": 0.5}
+        for one in json.loads((tmp_path / "instances_val2017.json").read_text())["annotations"]
     ]
     for name in ("detections", "proposals", "old", "new"):
         write_json(tmp_path / f"{name}.json", found)
-    (tmp_path / "mine.yaml").write_text((re.findall(r"```yaml\n(.*?)```", text(file), re.DOTALL) or [""])[0])
+    (tmp_path / "mine.yaml").write_text(
+        (re.findall(r"```yaml\n(.*?)```", text(file), re.DOTALL) or [""])[0]
+    )
     if "WEIGHTS" in written:
-        shutil.copy(command("train --profile smoke --data DIR --json").json["weights"], tmp_path / "WEIGHTS")
+        shutil.copy(
+            command("train --profile smoke --data DIR --json").json["weights"], tmp_path / "WEIGHTS"
+        )
         assert command("weights export WEIGHTS faster_rcnn_r50_fpn_1x_coco.pth").status == 0
 
     for line in commands(file):
         # Ranks, other weights, other revisions and compiled operators have tests of their own.
         line = re.sub(
-            r"--nproc \d+|--set backbone\.\S+|--against \S+|--impl \S*compiled-ops\S*|--objects \d+", "", line
+            r"--nproc \d+|--set backbone\.\S+|--against \S+|--impl \S*compiled-ops\S*|--objects \d+",
+            "",
+            line,
         )
-        line = re.sub(r"--shape \S+", "--shape 64x96", line) + " --level fixed" * line.startswith("gate check")
+        line = re.sub(r"--shape \S+", "--shape 64x96", line) + " --level fixed" * line.startswith(
+            "gate check"
+        )
         line += "".join(
-            f" {flags}" for start, flags in SMALLER.items() if line.startswith(start) and "--rows" not in line
+            f" {flags}"
+            for start, flags in SMALLER.items()
+            if line.startswith(start) and "--rows" not in line
         )
         line = line.replace("--rows all", "--rows 1c").replace("--seeds 3", "--seeds 2")
         result = command(line + " --profile smoke" * line.startswith(SCALED))
@@ -94,23 +109,32 @@ def test_links(file):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", text(linked), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings], anchor
+            assert anchor in [
+                re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
+            ], anchor
 
 
 def test_the_readmes_table():
     runs = list(csv.DictReader(text("results/generated-demo/table1.csv").splitlines()))
     for row, *scores in table("README.md", "AR1000"):
         own = [
-            [float(run["AR1000"]) for run in runs if (run["row"], run["source"]) == (row[1], source)]
+            [
+                float(run["AR1000"])
+                for run in runs
+                if (run["row"], run["source"]) == (row[1], source)
+            ]
             for source in ("repro", "mmdet", "Lin et al. 2017")
         ]
         assert scores == [f"{statistics.fmean(values):.1f}" for values in own]
 
 
 def test_the_table_of_speeds():
-    stored = [json.loads(file.read_text()) for file in ROOT.glob("results/throughput/*.finding.json")]
+    stored = [
+        json.loads(file.read_text()) for file in ROOT.glob("results/throughput/*.finding.json")
+    ]
     by_file = {
-        f"{one['data'][0]['images_per_s']:#.3g}": {speed["impl"]: speed for speed in one["data"]} for one in stored
+        f"{one['data'][0]['images_per_s']:#.3g}": {speed["impl"]: speed for speed in one["data"]}
+        for one in stored
     }
     lines = table("docs/benchmarks.md", "Task") + table("docs/benchmarks.md", "Other images")
     assert len(lines) == len(stored)
@@ -121,7 +145,9 @@ def test_the_table_of_speeds():
 
 
 def test_the_table_of_planted_faults():
-    study = {one["name"]: one for one in map(json.loads, text("results/gate/study.jsonl").splitlines())}
+    study = {
+        one["name"]: one for one in map(json.loads, text("results/gate/study.jsonl").splitlines())
+    }
     lines = table("docs/gate.md", "Planted fault")
     assert len(lines) == sum("parity" in one for one in study.values())
     for name, level, parity in lines:
@@ -133,7 +159,10 @@ def test_the_table_of_planted_faults():
 
 
 def test_the_table_of_anchor_sets():
-    stored = {one["anchor_set"]: one for one in json.loads(text("results/anchors-coco/anchors.finding.json"))["data"]}
+    stored = {
+        one["anchor_set"]: one
+        for one in json.loads(text("results/anchors-coco/anchors.finding.json"))["data"]
+    }
     lines = table("docs/anchors.md", "Set")
     assert len(lines) == len(stored)
     for name, _, anchors, iou, covered in lines:

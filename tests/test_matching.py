@@ -22,23 +22,37 @@ init_default_scope("mmdet")
 
 
 def assert_plain_labels(recipe, size, boxes):
-    grid, boxes, rpn = AnchorGrid(recipe, size), np.array(boxes, dtype=np.float32).reshape(-1, 4), recipe.rpn
+    grid, boxes, rpn = (
+        AnchorGrid(recipe, size),
+        np.array(boxes, dtype=np.float32).reshape(-1, 4),
+        recipe.rpn,
+    )
     matches = match_anchors(grid, boxes, rpn)
     labels = -matches.not_negative.astype(int)
     labels[matches.positives] = matches.objects + 1
 
     assigner = MaxIoUAssigner(rpn.positive_iou, rpn.negative_iou, max(rpn.best_anchor_floor, 1e-30))
-    objects = InstanceData(bboxes=torch.from_numpy(boxes), labels=torch.zeros(len(boxes), dtype=torch.long))
+    objects = InstanceData(
+        bboxes=torch.from_numpy(boxes), labels=torch.zeros(len(boxes), dtype=torch.long)
+    )
     anchors = torch.from_numpy(grid.all_boxes())
-    np.testing.assert_array_equal(labels, assigner.assign(InstanceData(priors=anchors), objects).gt_inds)
-    np.testing.assert_array_equal(matches.best_iou, assigner.iou_calculator(objects.bboxes, anchors).amax(dim=1))
+    np.testing.assert_array_equal(
+        labels, assigner.assign(InstanceData(priors=anchors), objects).gt_inds
+    )
+    np.testing.assert_array_equal(
+        matches.best_iou, assigner.iou_calculator(objects.bboxes, anchors).amax(dim=1)
+    )
     return matches
 
 
 # Whole and half pixels make exact ties; thin, tiny and outlying boxes make the windows' edge cases.
-coordinate = st.one_of(st.integers(-40, 400).map(lambda half: half / 2), st.floats(-20, 200, width=32))
+coordinate = st.one_of(
+    st.integers(-40, 400).map(lambda half: half / 2), st.floats(-20, 200, width=32)
+)
 side = st.one_of(st.sampled_from([0.02, 1, 4, 8, 16, 32, 64]), st.floats(0.5, 200, width=32))
-box = st.tuples(coordinate, coordinate, side, side).map(lambda b: (b[0], b[1], b[0] + b[2], b[1] + b[3]))
+box = st.tuples(coordinate, coordinate, side, side).map(
+    lambda b: (b[0], b[1], b[0] + b[2], b[1] + b[3])
+)
 
 
 @settings(max_examples=300)
@@ -51,7 +65,9 @@ box = st.tuples(coordinate, coordinate, side, side).map(lambda b: (b[0], b[1], b
     st.booleans(),
 )
 def test_labels_are_the_plain_methods(row, recipe, scale, size, boxes, repeated):
-    assert_plain_labels(recipe_of(row, f"input.object_scale={scale}", recipe=recipe), size, boxes * (1 + repeated))
+    assert_plain_labels(
+        recipe_of(row, f"input.object_scale={scale}", recipe=recipe), size, boxes * (1 + repeated)
+    )
 
 
 @pytest.mark.parametrize("row", ["1a", "1b", "1c", "1f"])
@@ -68,27 +84,41 @@ def test_a_crowded_image_is_matched_in_pieces_with_the_same_labels(monkeypatch):
     monkeypatch.setattr(matching, "_PAIRS_AT_ONCE", 500)
     rng = np.random.default_rng(0)
     corners = rng.integers(0, 140, (2000, 2))
-    assert_plain_labels(recipe_of("1c"), (160, 160), np.hstack([corners, corners + rng.integers(1, 30, (2000, 2))]))
+    assert_plain_labels(
+        recipe_of("1c"), (160, 160), np.hstack([corners, corners + rng.integers(1, 30, (2000, 2))])
+    )
 
 
 @pytest.mark.parametrize(("recipe", "has_positive"), [("paper", True), ("1x", False)])
 def test_only_the_papers_rule_gives_a_tiny_object_an_anchor(recipe, has_positive):
-    matches = assert_plain_labels(recipe_of("1c", profile="full", recipe=recipe), (96, 96), [(40, 40, 52, 52)])
+    matches = assert_plain_labels(
+        recipe_of("1c", profile="full", recipe=recipe), (96, 96), [(40, 40, 52, 52)]
+    )
     assert bool(len(matches.positives)) == has_positive
 
 
 def test_an_object_that_no_anchor_touches_claims_none():
-    assert not assert_plain_labels(recipe_of("1c"), (64, 64), [(900, 900, 910, 910)]).not_negative.any()
+    assert not assert_plain_labels(
+        recipe_of("1c"), (64, 64), [(900, 900, 910, 910)]
+    ).not_negative.any()
 
 
-@pytest.mark.parametrize(("row", "count"), list(zip(TABLE_1, [47_250, 12_000, *[199_974] * 3, 750_000], strict=True)))
+@pytest.mark.parametrize(
+    ("row", "count"), list(zip(TABLE_1, [47_250, 12_000, *[199_974] * 3, 750_000], strict=True))
+)
 def test_anchor_counts_at_800_by_1000(row, count):
     assert len(AnchorGrid(recipe_of(row, profile="full"), (800, 1000)).all_boxes()) == count
 
 
 def test_the_first_cells_anchors():
-    expected = [(-20.627, -9.314, 24.627, 13.314), (-14, -14, 18, 18), (-9.314, -20.627, 13.314, 24.627)]
-    np.testing.assert_allclose(cell_anchors(recipe_of("1c", profile="full"), 2), expected, atol=1e-3)
+    expected = [
+        (-20.627, -9.314, 24.627, 13.314),
+        (-14, -14, 18, 18),
+        (-9.314, -20.627, 13.314, 24.627),
+    ]
+    np.testing.assert_allclose(
+        cell_anchors(recipe_of("1c", profile="full"), 2), expected, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(("objects", "size"), [(0, 96), (1, 96), (300, 96), (3, 16)])
@@ -103,7 +133,9 @@ def test_samples_keep_their_quotas_and_labels(objects, size):
     assert (targets >= 0).sum() == positives
     assert len(set(anchors)) == len(anchors) == min(256, positives + (~matches.not_negative).sum())
     assert not matches.not_negative[anchors[targets < 0]].any()
-    assert set(zip(anchors[:positives], targets, strict=False)) <= set(zip(*matches[1:3], strict=True))
+    assert set(zip(anchors[:positives], targets, strict=False)) <= set(
+        zip(*matches[1:3], strict=True)
+    )
 
 
 def test_every_negative_is_as_likely_to_be_drawn():

@@ -13,26 +13,43 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_runs_the_main_job_from_an_empty_folder_and_writes_only_where_it_says(source, tmp_path):
-    pip, (site, folder, home) = [sys.executable, "-m", "pip"], (tmp_path / name for name in ("site", "folder", "home"))
+    pip, (site, folder, home) = (
+        [sys.executable, "-m", "pip"],
+        (tmp_path / name for name in ("site", "folder", "home")),
+    )
     wanted = f"git+{ROOT.as_uri()}"
     if source == "wheel":
-        subprocess.run([*pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+        subprocess.run(
+            [*pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True
+        )
         [wanted] = tmp_path.glob("*.whl")
     subprocess.run([*pip, "install", "--quiet", "--no-deps", "--target", site, wanted], check=True)
     installed = set(site.rglob("*"))
     folder.mkdir()
     home.mkdir()
 
-    environment = {"PATH": os.environ["PATH"], "PYTHONPATH": site, "HOME": home, "PYTHONDONTWRITEBYTECODE": "1"}
-    for arguments in ("reproduce rpn --rows c --profile smoke --out out", "anchors compare --no-plots --out out"):
-        subprocess.run([site / "bin/fpn-repro", *arguments.split()], cwd=folder, env=environment, check=True)
+    environment = {
+        "PATH": os.environ["PATH"],
+        "PYTHONPATH": site,
+        "HOME": home,
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+    for arguments in (
+        "reproduce rpn --rows c --profile smoke --out out",
+        "anchors compare --no-plots --out out",
+    ):
+        subprocess.run(
+            [site / "bin/fpn-repro", *arguments.split()], cwd=folder, env=environment, check=True
+        )
     where = subprocess.check_output(
         [sys.executable, "-c", "import repro; print(repro.__file__)"], cwd=folder, env=environment
     )
 
     assert where.decode().startswith(str(site))
     assert ([one.name for one in folder.iterdir()], set(site.rglob("*"))) == (["out"], installed)
-    assert {file.relative_to(home).parts[0] for file in home.rglob("*") if file.is_file()} == {".cache"}
+    assert {file.relative_to(home).parts[0] for file in home.rglob("*") if file.is_file()} == {
+        ".cache"
+    }
     assert (
         "the one row" in (folder / "out/report.html").read_text()
         or "of 1 rows" in (folder / "out/report.html").read_text()

@@ -35,15 +35,26 @@ def test_the_page_holds_everything_and_needs_nothing(command, launched, tmp_path
     data = write_dataset(tmp_path / "<script>a & b")
     result = command(SMOKE, "--out out --data", data)
     assert result.err.rstrip().endswith(str(tmp_path / "out/report.html"))
-    for other in ("parity --rows c", "throughput --steps 1 --repeats 1 --impl repro", "anchors compare --sets fpn"):
+    for other in (
+        "parity --rows c",
+        "throughput --steps 1 --repeats 1 --impl repro",
+        "anchors compare --sets fpn",
+    ):
         assert command(other, "--profile smoke --out out").status == 0
     launched.clear()
 
     shown = Page(command("report out").out.strip())
     assert (launched, "script" in shown.tags, "<script>a & b" in shown.text) == ([], False, True)
     assert all(source.startswith(("data:image/", "#")) for source in shown.sources)
-    assert [sum(one.startswith(f"data:image/{kind}") for one in shown.sources) for kind in ("png", "jpeg")] == [8, 4]
-    assert shown.rows[1:10] == ["published", "absent", "absent"] * 2 + ["published", "measured", "measured"]
+    assert [
+        sum(one.startswith(f"data:image/{kind}") for one in shown.sources)
+        for kind in ("png", "jpeg")
+    ] == [8, 4]
+    assert shown.rows[1:10] == ["published", "absent", "absent"] * 2 + [
+        "published",
+        "measured",
+        "measured",
+    ]
     expected = [
         f"{result.json[0]['AR1000']:.1f}",
         "Not known",
@@ -52,11 +63,17 @@ def test_the_page_holds_everything_and_needs_nothing(command, launched, tmp_path
         "fits best",
         "input.long_side",
     ]
-    assert [words for words in [*expected, "fpn-repro reproduce rpn", "mmdet 3.3.0"] if words not in shown.text] == []
+    assert [
+        words
+        for words in [*expected, "fpn-repro reproduce rpn", "mmdet 3.3.0"]
+        if words not in shown.text
+    ] == []
     assert len(list(tmp_path.glob("out/report/*/table1*.p??"))) == 8
 
 
-def test_runs_from_elsewhere_merge_and_other_set_ups_do_not(command, no_plots, monkeypatch, tmp_path):
+def test_runs_from_elsewhere_merge_and_other_set_ups_do_not(
+    command, no_plots, monkeypatch, tmp_path
+):
     command(SMOKE, "--impl repro --out here")
     command(SMOKE, "--impl mmdet --seeds 2 --out there")
     command(SMOKE, "--impl repro --set train.rate=0.001 --out there")
@@ -71,7 +88,9 @@ def test_runs_from_elsewhere_merge_and_other_set_ups_do_not(command, no_plots, m
 
     monkeypatch.setattr(Implementation, "code_digest", lambda _: "edited")
     command(SMOKE, "--impl mmdet --out here")
-    assert "2 older, of other code or settings, not shown" in Page(tmp_path / "here/report.html").text
+    assert (
+        "2 older, of other code or settings, not shown" in Page(tmp_path / "here/report.html").text
+    )
 
 
 def test_a_released_run_is_reported_without_its_data(command, no_plots, tmp_path):
@@ -81,6 +100,10 @@ def test_a_released_run_is_reported_without_its_data(command, no_plots, tmp_path
 
 
 def test_tensorboard_gets_the_logged_losses(command):
-    run = Path(command("train --profile smoke --row 1c --tensorboard --json").json["weights"]).parent
+    run = Path(
+        command("train --profile smoke --row 1c --tensorboard --json").json["weights"]
+    ).parent
     drawn = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss/rpn_class")
-    assert [one.value for one in drawn] == pytest.approx([entry["losses"]["rpn_class"] for entry in read_log(run)])
+    assert [one.value for one in drawn] == pytest.approx(
+        [entry["losses"]["rpn_class"] for entry in read_log(run)]
+    )

@@ -6,19 +6,27 @@ from helpers import TABLE_1, recipe_of, write_dataset
 
 from repro.engine import loader
 from repro.harness import parity
-from repro.harness.options import Options
 from repro.harness.parity import check_parity, compare
 from repro.model import anchors, roi_head, rpn
 from repro.model.roi_pooling import RoiPooling
+from repro.settings.request import Request
 
 TRUNK = {"image", "C2", "C3", "C4", "gradients", "weights"}
 RPN = {"anchors", "labels", "targets", "RPN losses"}
-ROI = {"training proposals", "RoI labels", "RoI targets", "RoI levels", "pooled features", "RoI losses", "detections"}
+ROI = {
+    "training proposals",
+    "RoI labels",
+    "RoI targets",
+    "RoI levels",
+    "pooled features",
+    "RoI losses",
+    "detections",
+}
 DETECTORS = ["2a", "2b", "2c", "2d", "2e", "2f", "5b", "5c"]
 
 
-def differences(row, *overrides, **options):
-    [result] = check_parity(Options(overrides=overrides, **{"profile": "smoke"} | options), [row])
+def differences(row, *overrides, **request):
+    [result] = check_parity(Request(overrides=overrides, **{"profile": "smoke"} | request), [row])
     return result
 
 
@@ -28,7 +36,9 @@ def test_every_stage_agrees(row, recipe, launched):
     result = differences(row, recipe=recipe)
 
     assert result.first_failure is None
-    stages = {"joint": RPN | ROI, "fast": ROI, "rpn": RPN | {"proposals", "training proposals"}}[recipe_of(row).task]
+    stages = {"joint": RPN | ROI, "fast": ROI, "rpn": RPN | {"proposals", "training proposals"}}[
+        recipe_of(row).task
+    ]
     assert {one.stage for one in result.differences} >= TRUNK | stages
 
 
@@ -56,15 +66,26 @@ def test_an_image_with_no_positive_anchor(row, launched, tmp_path):
 
 @pytest.mark.parametrize(("row", "recipe"), [("1c", "paper"), ("joint", "1x")])
 def test_real_images_and_imagenet_weights(row, recipe, launched, real_data):
-    assert differences(row, recipe=recipe, profile="demo", data=real_data / "coco-sample").first_failure is None
+    assert (
+        differences(
+            row, recipe=recipe, profile="demo", data=real_data / "coco-sample"
+        ).first_failure
+        is None
+    )
 
 
 @pytest.mark.parametrize("row", TABLE_1)
 def test_the_32_bit_kernels_that_training_uses_agree_too(row, launched, monkeypatch):
     job = parity.Experiment.job
-    monkeypatch.setattr(parity.Experiment, "job", lambda *given, **more: job(*given, **more, precision="fp32"))
+    monkeypatch.setattr(
+        parity.Experiment, "job", lambda *given, **more: job(*given, **more, precision="fp32")
+    )
     # Near ties rank differently in 32 bits, and an update is lost in the rounding of its weight.
-    checked = [one for one in differences(row).differences if one.stage not in {*parity.BOX_SETS, "weights"}]
+    checked = [
+        one
+        for one in differences(row).differences
+        if one.stage not in {*parity.BOX_SETS, "weights"}
+    ]
     assert {job.precision for job in launched} == {"fp32"}
     assert [one for one in checked if not one.passed] == []
 
@@ -76,7 +97,9 @@ def shift_anchors(monkeypatch):
 
 def round_levels_up(monkeypatch):
     original = RoiPooling.levels
-    monkeypatch.setattr(RoiPooling, "levels", lambda *arguments: (original(*arguments) + 1).clamp(max=5))
+    monkeypatch.setattr(
+        RoiPooling, "levels", lambda *arguments: (original(*arguments) + 1).clamp(max=5)
+    )
 
 
 def divide_rpn_loss_by_positives(monkeypatch):
@@ -91,7 +114,9 @@ def divide_rpn_loss_by_positives(monkeypatch):
 
 def halve_roi_loss(monkeypatch):
     original = roi_head.RoiHead.losses
-    monkeypatch.setattr(roi_head.RoiHead, "losses", lambda *given: {k: v / 2 for k, v in original(*given).items()})
+    monkeypatch.setattr(
+        roi_head.RoiHead, "losses", lambda *given: {k: v / 2 for k, v in original(*given).items()}
+    )
 
 
 def leave_boxes_unflipped(monkeypatch):
@@ -101,7 +126,9 @@ def leave_boxes_unflipped(monkeypatch):
 
 def sample_too_few(monkeypatch):
     original = loader.sample_anchors
-    monkeypatch.setattr(loader, "sample_anchors", lambda *given: tuple(one[:200] for one in original(*given)))
+    monkeypatch.setattr(
+        loader, "sample_anchors", lambda *given: tuple(one[:200] for one in original(*given))
+    )
 
 
 def skip_warm_up(monkeypatch):
@@ -137,14 +164,28 @@ def test_rows_that_mmdetection_cannot_express_say_so(command):
     ]
 
 
-@pytest.mark.parametrize("theirs", [{}, {"C2/0": torch.ones(3)}, {"C2/0": torch.tensor([1, torch.nan])}])
+@pytest.mark.parametrize(
+    "theirs", [{}, {"C2/0": torch.ones(3)}, {"C2/0": torch.tensor([1, torch.nan])}]
+)
 def test_missing_misshapen_and_undefined_values_never_pass(theirs):
     assert [one.passed for one in compare({"C2/0": torch.ones(2)}, theirs)] == [False]
 
 
 def test_roi_levels_follow_the_paper():
     sides = torch.tensor([8, 105, 112, 210, 224, 420, 448, 1000.0])
-    boxes, size = torch.stack([0 * sides, 0 * sides, sides, sides], dim=1)[None], torch.tensor([[800, 1333]])
-    assert RoiPooling(recipe_of("2c", profile="full")).levels(boxes, size)[0].tolist() == [2, 2, 3, 3, 4, 4, 5, 5]
+    boxes, size = (
+        torch.stack([0 * sides, 0 * sides, sides, sides], dim=1)[None],
+        torch.tensor([[800, 1333]]),
+    )
+    assert RoiPooling(recipe_of("2c", profile="full")).levels(boxes, size)[0].tolist() == [
+        2,
+        2,
+        3,
+        3,
+        4,
+        4,
+        5,
+        5,
+    ]
     relative = RoiPooling(recipe_of("image-relative", profile="full")).levels(boxes, size)[0]
     assert relative.tolist() == [2, 3, 3, 4, 4, 5, 5, 5]

@@ -14,11 +14,11 @@ import pytest
 import torch
 from helpers import coco_file, write_json
 
-from repro.engine.checkpoint import load_model
+from repro.backend.checkpoint import load_model
 from repro.harness.experiment import Experiment
-from repro.harness.options import Options
 from repro.runs.launcher import KeptWorker, Launch, launch
 from repro.runs.record import read_log
+from repro.settings.request import Request
 
 TRAIN = "-m repro train --profile smoke --row 1b --out . --json --set train.steps=300"
 
@@ -27,10 +27,14 @@ def start(folder):
     # A shell starts background jobs with Ctrl-C ignored, and children inherit that unless it is handled.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     command = [sys.executable, *TRAIN.split()]
-    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_the_step_and_two_commands_then_finish_one_run(stop, tmp_path):
     first = start(tmp_path)
     while not any(map(read_log, tmp_path.glob("runs/*"))):
@@ -64,13 +68,15 @@ def test_quick_commands_import_nothing_heavy(arguments, needed, heavy, tmp_path)
     write_json(tmp_path / "b.json", [])
     shutil.copytree(Path(__file__).parent / "stored/format-1", tmp_path / "old")
     command = [sys.executable, "-X", "importtime", "-m", "repro", *arguments.split()]
-    lines = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr.splitlines()
+    lines = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stderr.splitlines()
     imported = {line.split("|")[-1].strip() for line in lines}
     assert (needed in imported, heavy & imported) == (True, set())
 
 
 def test_one_worker_does_job_after_job_as_new_ones_would_and_is_replaced_if_it_fails(tmp_path):
-    experiment = Experiment(Options(profile="smoke", out=tmp_path), ["joint"])
+    experiment = Experiment(Request(profile="smoke", out=tmp_path), ["joint"])
     recipe = experiment.catalog.recipe("joint")
     ours, theirs = (experiment.job(impl, "train", recipe, 0) for impl in ("repro", "mmdet"))
     broken = ours.model_copy(update={"start_from": tmp_path / "missing"})
@@ -78,11 +84,20 @@ def test_one_worker_does_job_after_job_as_new_ones_would_and_is_replaced_if_it_f
     with closing(KeptWorker()) as kept:
         for number, job in enumerate([ours, theirs, ours, broken, theirs]):
             errors.append(bool(launch([Launch("run", job, tmp_path / str(number))], kept)[0].error))
-            workers.append([one.pid for one in psutil.Process().children() if "repro.runs.worker" in one.cmdline()])
+            workers.append(
+                [
+                    one.pid
+                    for one in psutil.Process().children()
+                    if "repro.runs.worker" in one.cmdline()
+                ]
+            )
 
     assert errors == [False, False, False, True, False]
     assert workers[0] == workers[1] == workers[2] != workers[4] != workers[3] == []
     assert not psutil.pid_exists(*workers[4])
     for first_job, later_job in ("02", "41"):
-        weights = [load_model(tmp_path / name / "weights.safetensors")[1].weights for name in (first_job, later_job)]
+        weights = [
+            load_model(tmp_path / name / "weights.safetensors")[1].weights
+            for name in (first_job, later_job)
+        ]
         torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -17,9 +17,9 @@ import torch
 from helpers import write_split
 from safetensors import SafetensorError
 
+from repro.backend import checkpoint
+from repro.backend.checkpoint import load_model
 from repro.data.split import Detections
-from repro.engine import checkpoint
-from repro.engine.checkpoint import load_model
 from repro.runs.record import read_log, read_record
 
 TRAIN = "-m repro train --profile smoke --recipe paper --device cpu --json --data data --set input.val_images=null"
@@ -35,7 +35,9 @@ def _data(tmp_path):
 
 def start(folder, *flags, before=""):
     command = [sys.executable, *before.split(), *TRAIN.split(), *" ".join(flags).split()]
-    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def finish(process):
@@ -79,7 +81,9 @@ def test_any_number_of_ranks_gives_the_run_of_one(impl, row, batch, nproc, comma
     together = finish(start(tmp_path, flags, f"--nproc {nproc} --out together"))
     folders = [(tmp_path / run["weights"]).parent for run in (alone, together)]
     assert read_record(folders[1]).environment["hardware"].startswith(f"{nproc} x ")
-    assert read_log(folders[1])[0]["losses"] == pytest.approx(read_log(folders[0])[0]["losses"], rel=1e-4)
+    assert read_log(folders[1])[0]["losses"] == pytest.approx(
+        read_log(folders[0])[0]["losses"], rel=1e-4
+    )
     assert_same_run(alone, together)
 
 
@@ -88,22 +92,37 @@ def test_a_rank_that_sees_only_empty_images(nproc, tmp_path):
     """The commands leave such images out of training, so this gives the workers a split that has them."""
     from repro.data.plan import Plan
     from repro.harness.experiment import Experiment
-    from repro.harness.options import Options
     from repro.runs.launcher import Launch, launch
+    from repro.settings.request import Request
 
     settings = ["train.batch=16", "train.steps=3", "input.val_images=null", "roi.score_floor=0"]
-    experiment = Experiment(Options(tmp_path / "data", "paper", "smoke", settings, out=tmp_path), ["joint"])
+    experiment = Experiment(
+        Request(data=tmp_path / "data", profile="smoke", overrides=settings, out=tmp_path),
+        ["joint"],
+    )
     recipe, wide = experiment.catalog.recipe("joint"), [(60, 80, [])] * 48
     plan = Plan(write_split(tmp_path, wide), recipe, seed=0)
     of_last_rank = {
-        view.image for step in range(3) for group in plan.groups(step)[nproc - 1 :: nproc] for view in group
+        view.image
+        for step in range(3)
+        for group in plan.groups(step)[nproc - 1 :: nproc]
+        for view in group
     }
-    split = write_split(tmp_path, [(60, 80, [] if image in of_last_rank else [(5, 5, 30, 20)]) for image in range(48)])
+    split = write_split(
+        tmp_path,
+        [(60, 80, [] if image in of_last_rank else [(5, 5, 30, 20)]) for image in range(48)],
+    )
 
     runs = []
     for ranks in (1, nproc):
         job = experiment.job(
-            "repro", "train", recipe, 0, nproc=ranks, train_split=split.stored_in(tmp_path, "a"), device="cpu"
+            "repro",
+            "train",
+            recipe,
+            0,
+            nproc=ranks,
+            train_split=split.stored_in(tmp_path, "a"),
+            device="cpu",
         )
         launch([Launch("run", job, tmp_path / str(ranks))])[0].check("run")
         runs.append({"weights": tmp_path / str(ranks) / "weights.safetensors"})
@@ -132,14 +151,21 @@ def test_two_torchrun_nodes(row, command, monkeypatch, tmp_path):
         port = probe.getsockname()[1]
     torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --local-addr 127.0.0.1 --rdzv-backend c10d"
     flags = f"--row {row} --set train.batch=4 --set roi.score_floor=0"
-    nodes = [start(tmp_path, flags, before=f"{torchrun} --rdzv-endpoint 127.0.0.1:{port}") for _ in range(2)]
+    nodes = [
+        start(tmp_path, flags, before=f"{torchrun} --rdzv-endpoint 127.0.0.1:{port}")
+        for _ in range(2)
+    ]
     [together] = filter(None, map(finish, nodes))
     assert_same_run(command(TRAIN.removeprefix("-m repro"), flags, "--out alone").json, together)
 
 
-@pytest.mark.parametrize("how", ["a rank is killed", pytest.param("the command is stopped", marks=SLOW)])
+@pytest.mark.parametrize(
+    "how", ["a rank is killed", pytest.param("the command is stopped", marks=SLOW)]
+)
 def test_a_run_on_two_ranks_ends_with_the_cause_and_leaves_no_process(how, tmp_path):
-    process = start(tmp_path, "--row 1c --set train.steps=100000 --set train.batch=4 --nproc 2 --out out")
+    process = start(
+        tmp_path, "--row 1c --set train.steps=100000 --set train.batch=4 --nproc 2 --out out"
+    )
     run = wait_for_steps(tmp_path, process)
     family = psutil.Process(process.pid).children(recursive=True)
     if how == "a rank is killed":
@@ -154,7 +180,10 @@ def test_a_run_on_two_ranks_ends_with_the_cause_and_leaves_no_process(how, tmp_p
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint(command, monkeypatch, tmp_path):
-    save_file, flags = checkpoint.save_file, (TRAIN.removeprefix("-m repro"), "--row 1c --checkpoint-seconds 0")
+    save_file, flags = (
+        checkpoint.save_file,
+        (TRAIN.removeprefix("-m repro"), "--row 1c --checkpoint-seconds 0"),
+    )
 
     def fill_up(tensors, path, metadata):
         if metadata["step"] == "2":
@@ -166,9 +195,15 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(command, monkeypatch, tmp_pa
         patch.setattr(checkpoint, "save_file", fill_up)
         result = command(*flags, "--out out")
     [run] = tmp_path.glob("out/runs/*")
-    assert (result.status, "No space left" in result.err, list(run.glob(".partial*"))) == (1, True, [])
+    assert (result.status, "No space left" in result.err, list(run.glob(".partial*"))) == (
+        1,
+        True,
+        [],
+    )
     assert load_model(run / "checkpoint.safetensors")[1].step == 1
-    assert_same_run(command(*flags, "--out out").json, command(*flags, "--out other").json, tolerance=0)
+    assert_same_run(
+        command(*flags, "--out out").json, command(*flags, "--out other").json, tolerance=0
+    )
 
 
 @SLOW
@@ -202,7 +237,10 @@ def test_killed_at_random_moments_a_run_ends_with_the_very_same_weights(impl, ki
 
 def test_a_rank_with_nothing_to_predict_and_a_loss_that_stops_every_rank(tmp_path):
     flags = "--row 1c --set train.batch=4 --set input.val_images=1 --nproc 2"
-    fine, diverging = start(tmp_path, flags), start(tmp_path, flags, "--set train.rate=1000 --set train.steps=30")
+    fine, diverging = (
+        start(tmp_path, flags),
+        start(tmp_path, flags, "--set train.rate=1000 --set train.steps=30"),
+    )
     found = Detections.load((tmp_path / finish(fine)["weights"]).with_name("predictions.npz"))
     assert found.images.tolist() == [0] * len(found.images) != []
     assert re.search(r"not finite at step \d+ \(rpn_.*images \d+\.png", diverging.communicate()[1])

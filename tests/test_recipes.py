@@ -7,21 +7,30 @@ import pytest
 from helpers import recipe_of
 
 from baselines.mmdetection.config import dataset_config, model_config, optimiser_config
-from repro.catalog import Catalog, setting_names
+from repro.settings.catalog import Catalog, setting_names
 
 STOCK = Path(util.find_spec("mmdet").origin).parent / ".mim" / "configs"
 
 
 def test_the_papers_schedules():
     rpn, detector = (recipe_of(row, profile="full").train for row in ("1c", "2c"))
-    assert (rpn.steps, rpn.decay_steps, detector.steps, detector.decay_steps) == (40_000, [30_000], 80_000, [60_000])
+    assert (rpn.steps, rpn.decay_steps, detector.steps, detector.decay_steps) == (
+        40_000,
+        [30_000],
+        80_000,
+        [60_000],
+    )
     assert (rpn.batch, rpn.momentum, rpn.weight_decay) == (16, 0.9, 0.0001)
-    assert [rpn.rate_at(step) for step in (0, 499, 29_999, 30_000)] == pytest.approx([0.02 / 3, 0.02, 0.02, 0.002])
+    assert [rpn.rate_at(step) for step in (0, 499, 29_999, 30_000)] == pytest.approx(
+        [0.02 / 3, 0.02, 0.02, 0.002]
+    )
 
 
 def test_every_setting_of_the_paper_recipe_says_where_it_comes_from():
     paper = Catalog.load().base
-    assert sorted([*paper.stated, *paper.inferred, *paper.departures]) == sorted(setting_names(paper.settings))
+    assert sorted([*paper.stated, *paper.inferred, *paper.departures]) == sorted(
+        setting_names(paper.settings)
+    )
 
 
 @pytest.mark.parametrize("profile", ["smoke", "demo", "quick", "full"])
@@ -36,12 +45,18 @@ def test_every_row_resolves(recipe, profile):
     [("joint", "faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"), ("1c", "rpn/rpn_r50_fpn_1x_coco.py")],
 )
 def test_1x_is_mmdetections_stock_config(row, stock_file):
-    stock, recipe = mmengine.Config.fromfile(STOCK / stock_file).to_dict(), recipe_of(row, recipe="1x", profile="full")
+    stock, recipe = (
+        mmengine.Config.fromfile(STOCK / stock_file).to_dict(),
+        recipe_of(row, recipe="1x", profile="full"),
+    )
     model = model_config(recipe, 80)
 
     # We spell out some defaults, and the job supplies the ImageNet weights that the stock config names.
     assert model["backbone"].pop("base_channels") == 64
-    assert (model["backbone"].pop("strides"), model["backbone"].pop("dilations")) == ((1, 2, 2, 2), (1, 1, 1, 1))
+    assert (model["backbone"].pop("strides"), model["backbone"].pop("dilations")) == (
+        (1, 2, 2, 2),
+        (1, 1, 1, 1),
+    )
     assert model["rpn_head"]["anchor_generator"].pop("center_offset") == 0
     assert stock["model"]["backbone"].pop("init_cfg")["checkpoint"] == "torchvision://resnet50"
     if row == "joint":
@@ -50,26 +65,43 @@ def test_1x_is_mmdetections_stock_config(row, stock_file):
         del model["train_cfg"]["rpn_proposal"]  # only for storing proposals
         assert model["train_cfg"]["rpn"]["assigner"].pop("match_low_quality") is True
     # Without canvas aspects, our preprocessor adds no padding to the stock one's.
-    assert (model["data_preprocessor"].pop("type"), recipe.input.canvas_aspects) == ("CanvasPreprocessor", None)
+    assert (model["data_preprocessor"].pop("type"), recipe.input.canvas_aspects) == (
+        "CanvasPreprocessor",
+        None,
+    )
     del stock["model"]["data_preprocessor"]["type"]
     assert model == stock["model"]
 
     loader = stock["train_dataloader"]
-    assert (loader["batch_size"], stock["auto_scale_lr"]["base_batch_size"]) == (recipe.train.images_per_loss, 16)
+    assert (loader["batch_size"], stock["auto_scale_lr"]["base_batch_size"]) == (
+        recipe.train.images_per_loss,
+        16,
+    )
     assert loader["dataset"]["filter_cfg"]["filter_empty_gt"]
     load, annotations, resize, flip, _ = loader["dataset"]["pipeline"]
     ours = dataset_config(recipe, Path(), None, training=True)["pipeline"]
-    assert (ours[0] | {"backend_args": None, "type": "LoadImageFromFile"}, ours[1:3]) == (load, [annotations, resize])
+    assert (ours[0] | {"backend_args": None, "type": "LoadImageFromFile"}, ours[1:3]) == (
+        load,
+        [annotations, resize],
+    )
     assert flip["prob"] == recipe.input.flip_probability
     assert stock["test_dataloader"]["dataset"]["pipeline"][1] == resize
 
     # The stock schedule is in epochs, on eight GPUs.
     per_epoch, (warm_up, decay) = math.ceil(117_266 / 16), stock["param_scheduler"]
-    assert optimiser_config(recipe)["optim_wrapper"] == stock["optim_wrapper"] | {"accumulative_counts": 8}
-    assert (recipe.train.batch, recipe.train.steps) == (16, stock["train_cfg"]["max_epochs"] * per_epoch)
+    assert optimiser_config(recipe)["optim_wrapper"] == stock["optim_wrapper"] | {
+        "accumulative_counts": 8
+    }
+    assert (recipe.train.batch, recipe.train.steps) == (
+        16,
+        stock["train_cfg"]["max_epochs"] * per_epoch,
+    )
     assert recipe.train.decay_steps == [epoch * per_epoch for epoch in decay["milestones"]]
     assert optimiser_config(recipe)["param_scheduler"][1]["gamma"] == decay["gamma"]
-    assert (recipe.train.warmup_from, recipe.train.warmup_steps) == (warm_up["start_factor"], warm_up["end"])
+    assert (recipe.train.warmup_from, recipe.train.warmup_steps) == (
+        warm_up["start_factor"],
+        warm_up["end"],
+    )
 
 
 def test_a_recipe_file_wins_over_the_profile_and_can_add_rows(tmp_path):

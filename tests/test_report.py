@@ -12,10 +12,17 @@ from repro.runs.record import Context, Record
 def comparison(ours, theirs, comparable=False):
     def cell(scores):
         summaries = [Summary(scores={"AR1000": score}, curves={}, scorer="") for score in scores]
-        return Cell({seed: (Record.model_construct(summary=one), Path()) for seed, one in enumerate(summaries)})
+        return Cell(
+            {
+                seed: (Record.model_construct(summary=one), Path())
+                for seed, one in enumerate(summaries)
+            }
+        )
 
     context = Context.model_construct(base_recipe="paper", comparable=comparable)
-    return Comparison(1, True, context, [Line("1c", "FPN", {"repro": cell(ours), "mmdet": cell(theirs)})])
+    return Comparison(
+        1, True, context, [Line("1c", "FPN", {"repro": cell(ours), "mmdet": cell(theirs)})]
+    )
 
 
 @pytest.mark.parametrize(
@@ -41,7 +48,9 @@ def test_an_undefined_score_gets_no_verdict():
     assert table.agreement(table.lines[0], "mmdet") is None
 
 
-@pytest.mark.parametrize(("score", "comparable", "short"), [(55.4, True, False), (55.2, True, True), (9, False, False)])
+@pytest.mark.parametrize(
+    ("score", "comparable", "short"), [(55.4, True, False), (55.2, True, True), (9, False, False)]
+)
 def test_only_the_real_thing_is_judged_against_the_papers_56_3(score, comparable, short):
     assert comparison([score], [], comparable).falls_short() == short
 
@@ -52,5 +61,13 @@ def test_users_text_stays_text(capsys):
     grid.show()
     assert capsys.readouterr().out.count(text) == 3
     assert grid.markdown().count(r"=a\|b\_\[bold\]\<i\>\\input{x}%") == 3
-    assert grid.latex().count(r"=a\textbar{}b\_{[}bold{]}\textless{}i\textgreater{}\textbackslash{}input\{x\}\%") == 3
-    assert list(csv.reader(csv_text(["name", "gap"], [[text, -1.5]]).splitlines()))[1] == ["'" + text, "-1.5"]
+    assert (
+        grid.latex().count(
+            r"=a\textbar{}b\_{[}bold{]}\textless{}i\textgreater{}\textbackslash{}input\{x\}\%"
+        )
+        == 3
+    )
+    assert list(csv.reader(csv_text(["name", "gap"], [[text, -1.5]]).splitlines()))[1] == [
+        "'" + text,
+        "-1.5",
+    ]

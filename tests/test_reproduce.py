@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import stop_after, write_dataset
 
-from repro.engine.checkpoint import load_model
+from repro.backend.checkpoint import load_model
 from repro.harness import experiment
 from repro.runs.implementations import IMPLEMENTATIONS, Implementation
 from repro.runs.record import read_log, read_record
@@ -25,7 +25,17 @@ def only_run(tmp_path, pattern="*"):
 
 def test_table_1_in_real_processes_from_a_folder_with_an_awkward_name(tmp_path):
     data = write_dataset(tmp_path / "it's {{ $a }} & 猫_1")
-    command = [sys.executable, "-m", "repro", *SMOKE.split(), "--rows", "b,c", "--json", "--data", data.name]
+    command = [
+        sys.executable,
+        "-m",
+        "repro",
+        *SMOKE.split(),
+        "--rows",
+        "b,c",
+        "--json",
+        "--data",
+        data.name,
+    ]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
 
     runs = json.loads(finished.stdout)
@@ -34,7 +44,9 @@ def test_table_1_in_real_processes_from_a_folder_with_an_awkward_name(tmp_path):
     ]
     assert all(0 <= run["AR100"] <= run["AR1000"] <= 100 and run["AR1000l"] is None for run in runs)
     assert runs[0]["AR1000"] > 0
-    assert all(word in finished.stderr for word in ("Profile smoke", "on two CPU cores", "--profile full"))
+    assert all(
+        word in finished.stderr for word in ("Profile smoke", "on two CPU cores", "--profile full")
+    )
     plots = {
         f"table1-{name}.{kind}"
         for name in ("scores", "losses", "recall-by-iou", "recall-by-count")
@@ -46,15 +58,24 @@ def test_table_1_in_real_processes_from_a_folder_with_an_awkward_name(tmp_path):
         "table1.tex",
         "report.html",
     } | plots
-    assert r"it's \{\{ \$a \}\} \& 猫\_1" in (tmp_path / "out/table1.tex").read_text(encoding="utf-8")
-    lines = list(csv.DictReader((tmp_path / "out/table1.csv").read_text(encoding="utf-8").splitlines()))
-    assert [(line["kind"], line["AR1000"]) for line in lines[:2]] == [("published", "48.3"), ("not run", "")]
+    assert r"it's \{\{ \$a \}\} \& 猫\_1" in (tmp_path / "out/table1.tex").read_text(
+        encoding="utf-8"
+    )
+    lines = list(
+        csv.DictReader((tmp_path / "out/table1.csv").read_text(encoding="utf-8").splitlines())
+    )
+    assert [(line["kind"], line["AR1000"]) for line in lines[:2]] == [
+        ("published", "48.3"),
+        ("not run", ""),
+    ]
     assert float(lines[7]["AR1000"]) == pytest.approx(runs[0]["AR1000"], abs=1e-3)
     config = json.loads((only_run(tmp_path, "1c-mmdet-*") / "mmdetection/config.json").read_text())
     assert config["model"]["neck"]["type"] == "FPN"
 
 
-def test_finished_runs_are_reused_and_tables_gather_earlier_rows(command, launched, no_plots, tmp_path):
+def test_finished_runs_are_reused_and_tables_gather_earlier_rows(
+    command, launched, no_plots, tmp_path
+):
     first = command(SMOKE, "--impl repro --json").json
     assert [run["row"] for run in first] == list("cabdef")
     assert {run["data"] for run in first} == {"generated scenes"}
@@ -68,7 +89,9 @@ def test_finished_runs_are_reused_and_tables_gather_earlier_rows(command, launch
     assert len(launched) == 7
 
 
-def test_changed_code_never_gets_an_old_result_unless_asked(command, launched, no_plots, monkeypatch, tmp_path):
+def test_changed_code_never_gets_an_old_result_unless_asked(
+    command, launched, no_plots, monkeypatch, tmp_path
+):
     command(SMOKE, "--impl repro --rows c")
     old = only_run(tmp_path).name
     monkeypatch.setattr(Implementation, "code_digest", lambda _: "edited")
@@ -80,7 +103,9 @@ def test_changed_code_never_gets_an_old_result_unless_asked(command, launched, n
     assert command(SMOKE, "--impl repro --rows a --resume", old).status == 2
 
 
-def test_a_changed_scorer_scores_again_without_training(command, launched, no_plots, monkeypatch, tmp_path):
+def test_a_changed_scorer_scores_again_without_training(
+    command, launched, no_plots, monkeypatch, tmp_path
+):
     scores = command(SMOKE, "--impl repro --rows c --json").json
     folder = only_run(tmp_path)
     record = json.loads((folder / "record.json").read_text())
@@ -90,8 +115,14 @@ def test_a_changed_scorer_scores_again_without_training(command, launched, no_pl
 
 
 @pytest.mark.parametrize("impl", ["repro", "mmdet"])
-def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(impl, command, no_plots, tmp_path):
-    result = command(SMOKE, "--rows c --set train.rate=1000 --set train.steps=30 --checkpoint-seconds 0 --impl", impl)
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
+    impl, command, no_plots, tmp_path
+):
+    result = command(
+        SMOKE,
+        "--rows c --set train.rate=1000 --set train.steps=30 --checkpoint-seconds 0 --impl",
+        impl,
+    )
 
     folder = only_run(tmp_path)
     good_steps = len(read_log(folder))
@@ -117,7 +148,9 @@ def test_an_interrupted_run_resumes_to_the_very_same_weights(impl, command, monk
 
 
 def test_a_missing_baseline_says_how_to_get_it(command, launched, monkeypatch):
-    monkeypatch.setitem(IMPLEMENTATIONS, "mmdet", replace(IMPLEMENTATIONS["mmdet"], modules=("no_such_module",)))
+    monkeypatch.setitem(
+        IMPLEMENTATIONS, "mmdet", replace(IMPLEMENTATIONS["mmdet"], modules=("no_such_module",))
+    )
     result = command(SMOKE)
     assert (result.status, launched) == (2, [])
     assert 'pip install ".[mmdet]"' in result.err
@@ -128,7 +161,9 @@ def test_a_missing_baseline_says_how_to_get_it(command, launched, monkeypatch):
 def test_bf16_starts_from_nearly_the_same_loss(impl, row, command, tmp_path):
     losses = []
     for precision in ("fp32", "bf16"):
-        trained = command(f"train --profile smoke --json --row {row} --impl {impl} --precision {precision}").json
+        trained = command(
+            f"train --profile smoke --json --row {row} --impl {impl} --precision {precision}"
+        ).json
         losses.append(sum(read_log((tmp_path / trained["weights"]).parent)[0]["losses"].values()))
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.1)
 
@@ -138,7 +173,16 @@ def test_detection_rows_share_the_runs_that_they_depend_on(command, launched, no
 
     rows = [(2, row) for row in "cabdef"] + [(3, row) for row in "abc"] + [(5, "a"), (5, "b")]
     assert [(run["table"], run["row"]) for run in runs[::2]] == rows
-    assert len({run["run"] for run in runs if (run["table"], run["row"]) in [(2, "c"), (3, "c"), (5, "a")]}) == 2
+    assert (
+        len(
+            {
+                run["run"]
+                for run in runs
+                if (run["table"], run["row"]) in [(2, "c"), (3, "c"), (5, "a")]
+            }
+        )
+        == 2
+    )
     ours = [job for job in launched if job.impl == "repro"]
     assert len(ours) == len(launched) / 2 == 4 + 4 + 9  # RPNs, their proposals, detectors
     assert len({job.proposals for job in ours if job.recipe.task == "fast"}) == 4
@@ -170,7 +214,9 @@ def test_ablations_that_mmdetection_lacks_are_marked_ours_only(command, launched
 
 def test_a_shortfall_on_the_real_thing_exits_1(command, no_plots, monkeypatch):
     context = experiment.Context
-    monkeypatch.setattr(experiment, "Context", lambda **fields: context(**fields | {"comparable": True}))
+    monkeypatch.setattr(
+        experiment, "Context", lambda **fields: context(**fields | {"comparable": True})
+    )
     result = command(SMOKE, "--impl repro --rows c")
     assert result.status == 1
     assert "NOT REPRODUCED" in result.out

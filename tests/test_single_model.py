@@ -16,7 +16,10 @@ from repro import api
 def test_train_evaluate_predict_and_score_tell_one_story(row, command, tmp_path):
     data = write_dataset(tmp_path / "data")
     trained = command("train --profile smoke --data data --json --row", row).json
-    model = [tmp_path / trained["weights"], *(["--proposer", tmp_path / trained["proposer"]] if row == "2c" else [])]
+    model = [
+        tmp_path / trained["weights"],
+        *(["--proposer", tmp_path / trained["proposer"]] if row == "2c" else []),
+    ]
 
     assert command("evaluate --data data --json --out ours", *model).json.items() <= trained.items()
     assert command("evaluate --data data --impl mmdet --out theirs", *model).status == 0
@@ -26,8 +29,13 @@ def test_train_evaluate_predict_and_score_tell_one_story(row, command, tmp_path)
     assert share_alike(tmp_path / "ours/results.json", tmp_path / "theirs/results.json") > 0.98
     assert share_alike(tmp_path / "ours/results.json", tmp_path / "found/results.json") > 0.98
     files = data / "annotations/instances_val2017.json", tmp_path / "ours/results.json"
-    assert command("score --json", *files, "--proposals" * (row == "1c")).json.items() <= trained.items()
-    drawn, original = (Image.open(file) for file in (tmp_path / "found/pictures/1.png.jpg", data / "val2017/1.png"))
+    assert (
+        command("score --json", *files, "--proposals" * (row == "1c")).json.items()
+        <= trained.items()
+    )
+    drawn, original = (
+        Image.open(file) for file in (tmp_path / "found/pictures/1.png.jpg", data / "val2017/1.png")
+    )
     assert drawn.size == original.size
 
 
@@ -42,7 +50,9 @@ def test_predict_takes_any_folder_and_never_its_own_pictures(command, tmp_path):
         results = command("predict", weights, "photos --out photos --json").json
         assert {(one["image_id"], one["file_name"]) for one in results} == {("trip/café.JPG",) * 2}
     assert results == json.loads((tmp_path / "photos/results.json").read_text())
-    assert all(x + w <= 300.01 and y + h <= 20.01 for x, y, w, h in (one["bbox"] for one in results))
+    assert all(
+        x + w <= 300.01 and y + h <= 20.01 for x, y, w, h in (one["bbox"] for one in results)
+    )
 
     shutil.copy(tmp_path / "photos/notes.txt", tmp_path / "photos/broken.png")
     assert "broken.png: not a readable image" in command("predict", weights, "photos").err
@@ -51,7 +61,11 @@ def test_predict_takes_any_folder_and_never_its_own_pictures(command, tmp_path):
 def test_a_wrong_model_file_is_explained(command, tmp_path):
     (tmp_path / "notes.safetensors").write_text("not weights")
     fast = tmp_path / command("train --profile smoke --row 2b --json").json["weights"]
-    for weights, message in [("notes.safetensors", "weights import"), ("gone", "Cannot read"), (fast, "--proposer")]:
+    for weights, message in [
+        ("notes.safetensors", "weights import"),
+        ("gone", "Cannot read"),
+        (fast, "--proposer"),
+    ]:
         result = command("evaluate", weights)
         assert result.status == 2
         assert message in result.err
@@ -64,14 +78,18 @@ def test_the_python_interface(launched, tmp_path):
 
     predictor, file = api.Predictor(trained.weights), data / "val2017/1.png"
     assert predictor.classes == ["cat", "dog"]
-    np.testing.assert_array_equal(predictor(file).boxes, predictor(np.array(Image.open(file))).boxes)
+    np.testing.assert_array_equal(
+        predictor(file).boxes, predictor(np.array(Image.open(file))).boxes
+    )
     with pytest.raises(api.ReproError, match="uint8"):
         predictor(np.zeros((8, 8, 3)))
 
 
 def test_the_pyramid_and_the_rpn_are_plain_modules():
     fpn, rpn = api.FPN({2: 8, 3: 16, 4: 32, 5: 64}), api.RPN(api.load_recipe("1c"))
-    pyramid = fpn({level: torch.randn(1, 2 << level, 128 >> level, 192 >> level) for level in range(2, 6)})
+    pyramid = fpn(
+        {level: torch.randn(1, 2 << level, 128 >> level, 192 >> level) for level in range(2, 6)}
+    )
     [(boxes, scores)] = rpn(pyramid, [(120, 190)])
     assert {level: maps.shape[1:] for level, maps in pyramid.items()} == {
         k: (256, 128 >> k, 192 >> k) for k in range(2, 7)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from repro.backend.checkpoint import load_model
 from repro.data.split import Detections, Split
-from repro.engine.checkpoint import load_model
 from repro.errors import InputError
 from repro.harness.predict import Predictor
 from repro.metrics.summary import summarise
@@ -40,8 +40,14 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
 
 
 def test_a_gate_reference_of_format_1_is_still_checked_against(command):
-    checks = command("gate check --json --band 100 --margin 5", RUN.parent / "gate-1/gate.json").json["checks"]
-    assert [check["level"] for check in checks] == ["fixed weights", "fixed weights", "short training"]
+    checks = command(
+        "gate check --json --band 100 --margin 5", RUN.parent / "gate-1/gate.json"
+    ).json["checks"]
+    assert [check["level"] for check in checks] == [
+        "fixed weights",
+        "fixed weights",
+        "short training",
+    ]
 
 
 def test_a_finding_of_format_1_opens_whole():

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from baselines.mmdetection.build_operators import library_file
-from repro.engine.checkpoint import load_model
-from repro.engine.journal import Clock
+from repro.backend.checkpoint import load_model
+from repro.backend.step_log import Clock
 from repro.errors import RunError
-from repro.harness import race
-from repro.harness.options import Options
+from repro.harness import benchmark
 from repro.runs.job import Outcome
 from repro.runs.scratch import scratch_folder
+from repro.settings.request import Request
 
 BUILT = library_file()  # before the tests get a cache of their own
 SMOKE = "throughput --profile smoke --shape 64x96 --steps 1 --json --out out"
@@ -33,11 +33,20 @@ def test_implementations_take_turns(command, launched, tmp_path):
     assert speeds[1]["flops_per_image"] == speeds[2]["flops_per_image"] > 1e6
     assert "projected to 8" in next(tmp_path.glob("out/*.md")).read_text()
     # The report lists these sentences together, so each must say what was timed.
-    assert "ResNet-18 at short side 64" in json.loads(next(tmp_path.glob("out/*.finding.json")).read_text())["answer"]
+    assert (
+        "ResNet-18 at short side 64"
+        in json.loads(next(tmp_path.glob("out/*.finding.json")).read_text())["answer"]
+    )
 
 
 @pytest.mark.parametrize(
-    "flags", ["--task fast", "--task faster --objects 50", "--task rpn --inference", "--task fast --inference"]
+    "flags",
+    [
+        "--task fast",
+        "--task faster --objects 50",
+        "--task rpn --inference",
+        "--task fast --inference",
+    ],
 )
 def test_every_task_and_mode(flags, command):
     speeds = command(SMOKE, "--repeats 1 --impl repro,mmdet-tuned", flags).json
@@ -48,7 +57,9 @@ def test_every_task_and_mode(flags, command):
 def test_torchvision_joins_where_it_applies(mode, command):
     usual = "--set backbone.width=64 --set pyramid.channels=256 --set roi.fc_width=1024"
     assert (
-        command(SMOKE, "--repeats 1 --task faster --impl torchvision --recipe 1x", usual, mode).json[0]["images_per_s"]
+        command(
+            SMOKE, "--repeats 1 --task faster --impl torchvision --recipe 1x", usual, mode
+        ).json[0]["images_per_s"]
         > 0
     )
     assert "--recipe 1x" in command(SMOKE, "--task faster --impl torchvision", usual).err
@@ -67,7 +78,7 @@ def make_up_timings(monkeypatch, seconds, peaks):
         measured = {"peak_memory_bytes": 1, "flops_per_step": 50, "peak_flops_per_s": next(peaks)}
         return [Outcome(environment={"hardware": "made up"}, measured=measured)]
 
-    monkeypatch.setattr(race, "launch", launch)
+    monkeypatch.setattr(benchmark, "launch", launch)
     return jobs
 
 
@@ -101,12 +112,18 @@ def test_the_clock_tells_loading_from_the_rest(monkeypatch):
         ("--nproc 2", 0.73, 0, ["32.4 h", "projected to 8", "8.1 h", "no verdict"]),
     ],
 )
-def test_hours_and_verdict_from_made_up_gpus(flags, seconds, status, words, command, monkeypatch, tmp_path):
+def test_hours_and_verdict_from_made_up_gpus(
+    flags, seconds, status, words, command, monkeypatch, tmp_path
+):
     jobs = make_up_timings(monkeypatch, seconds, peaks=repeat(100))
-    monkeypatch.setattr(Options, "chosen_device", lambda _: "cuda")
-    result = command("throughput --impl repro --repeats 1 --set backbone.weights=random --out out", flags)
+    monkeypatch.setattr(Request, "chosen_device", lambda _: "cuda")
+    result = command(
+        "throughput --impl repro --repeats 1 --set backbone.weights=random --out out", flags
+    )
     assert (result.status, [word for word in words if word not in result.out]) == (status, [])
-    assert [(job.nproc, job.recipe.train.batch) for job in jobs][1:] == [(1, 2), (2, 4), (4, 8)][: len(jobs) - 1]
+    assert [(job.nproc, job.recipe.train.batch) for job in jobs][1:] == [(1, 2), (2, 4), (4, 8)][
+        : len(jobs) - 1
+    ]
     assert all(job.compiled for job in jobs)
     assert len(list(tmp_path.glob("out/*-scaling.p*"))) == 2
 
@@ -120,16 +137,24 @@ def test_mmcvs_own_operators_give_the_default_baselines_results(monkeypatch, tmp
     from repro.runs.launcher import Launch, launch
 
     monkeypatch.setenv("FPN_REPRO_CACHE", str(BUILT.parent.parent))
-    experiment = Experiment(Options(None, "1x", "smoke", ["roi.score_floor=0"], out=tmp_path), ["joint"])
+    experiment = Experiment(
+        Request(recipe="1x", profile="smoke", overrides=["roi.score_floor=0"], out=tmp_path),
+        ["joint"],
+    )
     for variant, operators in {"tuned": "torchvision", "compiled-ops": "compiled mmcv"}.items():
-        job = experiment.job("mmdet", "train", experiment.catalog.recipe("joint"), 0, variant=variant)
+        job = experiment.job(
+            "mmdet", "train", experiment.catalog.recipe("joint"), 0, variant=variant
+        )
         [outcome] = launch([Launch(variant, job, tmp_path / variant)])
         assert (outcome.error, outcome.environment["operators"]) == (None, operators)
         found, val = Detections.load(tmp_path / variant / "predictions.npz"), experiment.dataset.val
-        (tmp_path / f"{variant}.json").write_text(json.dumps(found.as_coco(val.image_ids, val.class_ids)))
+        (tmp_path / f"{variant}.json").write_text(
+            json.dumps(found.as_coco(val.image_ids, val.class_ids))
+        )
 
     weights = [
-        load_model(tmp_path / variant / "weights.safetensors")[1].weights for variant in ("tuned", "compiled-ops")
+        load_model(tmp_path / variant / "weights.safetensors")[1].weights
+        for variant in ("tuned", "compiled-ops")
     ]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
     assert share_alike(tmp_path / "tuned.json", tmp_path / "compiled-ops.json") > 0.99

@@ -1,6 +1,6 @@
 """Weights from and to other projects."""
 
-from baselines.mmdetection import side  # noqa: F401  # isort: skip
+from baselines.mmdetection import implementation  # noqa: F401  # isort: skip
 
 import os
 
@@ -12,8 +12,8 @@ from mmdet.registry import MODELS
 from mmengine import ConfigDict
 from stock_mmdetection import train_and_test
 
-from repro.engine.checkpoint import load_model
-from repro.engine.foreign import read_foreign
+from repro.backend.checkpoint import load_model
+from repro.backend.foreign import read_foreign
 from repro.runs.imagenet import backbone_file
 
 SMALL = {
@@ -60,11 +60,15 @@ def test_an_imported_resnet_18_trained_on_real_images_keeps_its_ap(real_data, co
         "model.train_cfg.rcnn.sampler.num": 128,
         "model.test_cfg.rpn.max_per_img": 300,
         "optim_wrapper.optimizer.lr": 0.005,
-        "param_scheduler": [{"type": "LinearLR", "start_factor": 0.001, "by_epoch": False, "end": 30}],
+        "param_scheduler": [
+            {"type": "LinearLR", "start_factor": 0.001, "by_epoch": False, "end": 30}
+        ],
     }
     checkpoint, own_results = train_and_test(data, tmp_path, changes, 320, 533, steps=100)
 
-    own = command("score", data / "annotations/instances_val2017.json", own_results, "--json").json["AP"]
+    own = command("score", data / "annotations/instances_val2017.json", own_results, "--json").json[
+        "AP"
+    ]
     command("weights import", checkpoint, "model.safetensors --profile quick")
     imported = command("evaluate model.safetensors --json --data", data).json["AP"]
     print(f"MMDetection's own predictions: {own:.4f} AP; imported: {imported:.4f} AP")
@@ -75,12 +79,18 @@ def test_an_imported_resnet_18_trained_on_real_images_keeps_its_ap(real_data, co
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda file: file["state_dict"].pop("neck.fpn_convs.0.conv.bias"), "1 missing: pyramid.output.2.bias"),
+        (
+            lambda file: file["state_dict"].pop("neck.fpn_convs.0.conv.bias"),
+            "1 missing: pyramid.output.2.bias",
+        ),
         (
             lambda file: file["state_dict"].update({"roi_head.mask_head.w": torch.ones(1)}),
             "1 unexpected: roi_head.mask",
         ),
-        (lambda file: file["meta"].update(dataset_meta={"classes": ["cat"]}), "4 of the wrong shape"),
+        (
+            lambda file: file["meta"].update(dataset_meta={"classes": ["cat"]}),
+            "4 of the wrong shape",
+        ),
         (lambda file: file["meta"].pop("cfg"), "which pixels its backbone expects"),
     ],
 )
@@ -100,7 +110,11 @@ def test_code_in_a_checkpoint_is_never_run(zipped, command, tmp_path):
         def __reduce__(self):
             return os.makedirs, (str(tmp_path / "ran"),)
 
-    torch.save({"state_dict": {}, "meta": MakesAFolder()}, tmp_path / "a.pth", _use_new_zipfile_serialization=zipped)
+    torch.save(
+        {"state_dict": {}, "meta": MakesAFolder()},
+        tmp_path / "a.pth",
+        _use_new_zipfile_serialization=zipped,
+    )
     assert command("weights import a.pth model.safetensors").status == 2
     assert not (tmp_path / "ran").exists()
 
@@ -112,8 +126,13 @@ def test_exported_weights_load_into_mmdetection_and_come_back_unchanged(row, com
     assert command("weights import theirs.pth back.safetensors").status == 0
 
     exported = torch.load(tmp_path / "theirs.pth", weights_only=True)
-    MODELS.build(ConfigDict(exported["meta"]["model"])).load_state_dict(exported["state_dict"], strict=True)
-    (card, state), (card_back, state_back) = load_model(trained), load_model(tmp_path / "back.safetensors")
+    MODELS.build(ConfigDict(exported["meta"]["model"])).load_state_dict(
+        exported["state_dict"], strict=True
+    )
+    (card, state), (card_back, state_back) = (
+        load_model(trained),
+        load_model(tmp_path / "back.safetensors"),
+    )
     assert card == card_back
     torch.testing.assert_close(state.weights, state_back.weights, rtol=0, atol=0)
     assert "exists already" in command("weights export", trained, "theirs.pth").err
@@ -123,11 +142,18 @@ def test_exported_weights_load_into_mmdetection_and_come_back_unchanged(row, com
 def test_imagenet_weights_from_a_file_reach_the_backbone_and_the_conv5_head(row, command, tmp_path):
     imagenet = torchvision.models.resnet18().state_dict()
     torch.save(imagenet, tmp_path / "r18.pth", _use_new_zipfile_serialization=False)
-    settings = "backbone.weights=r18.pth", "backbone.style=msra", "backbone.width=64", "train.steps=0"
+    settings = (
+        "backbone.weights=r18.pth",
+        "backbone.style=msra",
+        "backbone.width=64",
+        "train.steps=0",
+    )
     train = "train --profile smoke --json --row", row, *(f"--set {setting}" for setting in settings)
 
     weights = load_model(command(*train).json["weights"])[1].weights
 
     assert torch.equal(weights["backbone.layer3.1.conv2.weight"], imagenet["layer3.1.conv2.weight"])
-    assert row == "1a" or torch.equal(weights["roi_head.layer4.0.conv1.weight"], imagenet["layer4.0.conv1.weight"])
+    assert row == "1a" or torch.equal(
+        weights["roi_head.layer4.0.conv1.weight"], imagenet["layer4.0.conv1.weight"]
+    )
     assert "do not fit" in command(*train, "--set backbone.depth=50").err

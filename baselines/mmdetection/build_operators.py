@@ -32,17 +32,31 @@ def build(scratch: Path) -> Path:
 
     # mmcv's setup.py imports pkg_resources, which later versions of setuptools lack.
     python("-m", "pip", "install", "--quiet", "--target", str(tools), "setuptools<80", "ninja")
-    python("-m", "pip", "download", "--no-deps", "--no-binary", "mmcv", "--no-build-isolation", f"mmcv=={VERSION}")
+    python(
+        "-m",
+        "pip",
+        "download",
+        "--no-deps",
+        "--no-binary",
+        "mmcv",
+        "--no-build-isolation",
+        f"mmcv=={VERSION}",
+    )
     shutil.unpack_archive(scratch / f"mmcv-{VERSION}.tar.gz", scratch, filter="data")
     source = scratch / f"mmcv-{VERSION}"
     setup = source / "setup.py"
-    setup.write_text(setup.read_text().replace("-std=c++17", "-std=c++20"))  # as PyTorch's headers now need
+    setup.write_text(
+        setup.read_text().replace("-std=c++17", "-std=c++20")
+    )  # as PyTorch's headers now need
     python("setup.py", "build_ext", "--inplace", folder=source)
     return source / "mmcv" / library_file().name
 
 
 if __name__ == "__main__":
     if not library_file().exists():
-        with tempfile.TemporaryDirectory(prefix="fpn-repro-mmcv-") as name, atomic(library_file()) as partial:
+        with (
+            tempfile.TemporaryDirectory(prefix="fpn-repro-mmcv-") as name,
+            atomic(library_file()) as partial,
+        ):
             shutil.copyfile(build(Path(name)), partial)
     print(f"mmcv's compiled operators are in {library_file()}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from repro.errors import UnsupportedError
-from repro.recipe import PIXEL_STATISTICS, TOP_LEVEL, Recipe
+from repro.settings.recipe import PIXEL_STATISTICS, TOP_LEVEL, Recipe
 
 Config = dict[str, Any]
 # With a floor of exactly 0, every anchor would tie as the best of an object that none overlaps.
@@ -19,11 +19,17 @@ def caveat(recipe: Recipe) -> str:
     if recipe.has_rpn and not recipe.rpn.shared_head:
         raise UnsupportedError("MMDetection's RPN has one head for all levels.")
     if recipe.has_rpn and recipe.anchors.convention != "continuous":
-        raise UnsupportedError(f"MMDetection cannot round anchors as {recipe.anchors.convention} does.")
+        raise UnsupportedError(
+            f"MMDetection cannot round anchors as {recipe.anchors.convention} does."
+        )
     if recipe.has_roi_head and recipe.roi.level_rule != "paper":
         raise UnsupportedError("MMDetection has only the paper's rule for RoI levels.")
-    if recipe.task == "joint" and (recipe.rpn.levels != recipe.levels or recipe.roi.levels[0] != recipe.levels[0]):
-        raise UnsupportedError("In MMDetection the RPN reads every level, and the RoI head the finest ones.")
+    if recipe.task == "joint" and (
+        recipe.rpn.levels != recipe.levels or recipe.roi.levels[0] != recipe.levels[0]
+    ):
+        raise UnsupportedError(
+            "In MMDetection the RPN reads every level, and the RoI head the finest ones."
+        )
     if recipe.has_roi_head and recipe.roi.head == "conv5" and recipe.backbone.width != 64:
         return "conv5 head subclassed"
     return "neck subclassed" if recipe.pyramid.enabled and not _stock_neck(recipe) else ""
@@ -50,24 +56,34 @@ def model_config(recipe: Recipe, class_count: int) -> Config:
     if recipe.has_rpn:
         model["rpn_head"] = _rpn_head(recipe)
         model["train_cfg"]["rpn"] = {
-            "assigner": _assigner(rpn.positive_iou, rpn.negative_iou, max(rpn.best_anchor_floor, _LEAST_OVERLAP)),
+            "assigner": _assigner(
+                rpn.positive_iou, rpn.negative_iou, max(rpn.best_anchor_floor, _LEAST_OVERLAP)
+            ),
             "sampler": _sampler(rpn.samples, rpn.positive_fraction, add_objects=False),
             "allowed_border": -1,
             "pos_weight": -1,
             "debug": False,
         }
-        model["train_cfg"]["rpn_proposal"] = _proposals(rpn.train_candidates, rpn.train_proposals, rpn.nms_iou)
+        model["train_cfg"]["rpn_proposal"] = _proposals(
+            rpn.train_candidates, rpn.train_proposals, rpn.nms_iou
+        )
         model["test_cfg"]["rpn"] = _proposals(rpn.test_candidates, rpn.test_proposals, rpn.nms_iou)
     if recipe.has_roi_head:
         model["roi_head"] = _roi_head(recipe, class_count)
         model["train_cfg"]["rcnn"] = {
-            "assigner": _assigner(roi.positive_iou, roi.positive_iou, roi.positive_iou, best_matches=False),
+            "assigner": _assigner(
+                roi.positive_iou, roi.positive_iou, roi.positive_iou, best_matches=False
+            ),
             "sampler": _sampler(roi.samples, roi.positive_fraction, add_objects=True),
             "pos_weight": -1,
             "debug": False,
         }
         nms = {"type": "nms", "iou_threshold": roi.nms_iou}
-        model["test_cfg"]["rcnn"] = {"score_thr": roi.score_floor, "nms": nms, "max_per_img": roi.detections}
+        model["test_cfg"]["rcnn"] = {
+            "score_thr": roi.score_floor,
+            "nms": nms,
+            "max_per_img": roi.detections,
+        }
     return model
 
 
@@ -87,7 +103,9 @@ def optimiser_config(recipe: Recipe, ranks: int = 1) -> Config:
     if train.warmup_steps > 1:
         # Only the rate at a step's last iteration is used, so the ramp runs between those.
         span = {"begin": per_step - 1, "end": train.warmup_steps * per_step}
-        schedulers.insert(0, {"type": "LinearLR", "start_factor": train.warmup_from, "by_epoch": False, **span})
+        schedulers.insert(
+            0, {"type": "LinearLR", "start_factor": train.warmup_from, "by_epoch": False, **span}
+        )
     wrapper: Config = {
         "type": "OptimWrapper",
         "optimizer": {
@@ -99,13 +117,18 @@ def optimiser_config(recipe: Recipe, ranks: int = 1) -> Config:
         "accumulative_counts": per_step,
     }
     if (train.bias_rate_factor, train.bias_decay_factor) != (1, 1):
-        factors = {"bias_lr_mult": train.bias_rate_factor, "bias_decay_mult": train.bias_decay_factor}
+        factors = {
+            "bias_lr_mult": train.bias_rate_factor,
+            "bias_decay_mult": train.bias_decay_factor,
+        }
         wrapper["paramwise_cfg"] = {**factors, "norm_decay_mult": 1.0}
     loop = {"type": "IterBasedTrainLoop", "max_iters": train.steps * per_step}
     return {"optim_wrapper": wrapper, "param_scheduler": schedulers, "train_cfg": loop}
 
 
-def dataset_config(recipe: Recipe, split: Path, proposals: Path | None, *, training: bool) -> Config:
+def dataset_config(
+    recipe: Recipe, split: Path, proposals: Path | None, *, training: bool
+) -> Config:
     scale = (recipe.input.long_side, recipe.input.short_side)
     geometry: list[Config] = [{"type": "Resize", "scale": scale, "keep_ratio": True}]
     loading: list[Config] = [{"type": "LoadAnnotatedImage"}]
@@ -159,7 +182,9 @@ def _stock_neck(recipe: Recipe) -> bool:
 
 def _neck(recipe: Recipe) -> Config:
     channels = {
-        "in_channels": [recipe.backbone.channels(level) for level in range(2, recipe.backbone_top + 1)],
+        "in_channels": [
+            recipe.backbone.channels(level) for level in range(2, recipe.backbone_top + 1)
+        ],
         "out_channels": recipe.pyramid.channels,
     }
     if _stock_neck(recipe):
@@ -177,7 +202,10 @@ def _neck(recipe: Recipe) -> Config:
 def _rpn_head(recipe: Recipe) -> Config:
     strides = [2**level for level in recipe.rpn.levels]
     sizes = [recipe.anchor_sizes(level) for level in recipe.rpn.levels]
-    scales = [[size / stride for size in on_level] for on_level, stride in zip(sizes, strides, strict=True)]
+    scales = [
+        [size / stride for size in on_level]
+        for on_level, stride in zip(sizes, strides, strict=True)
+    ]
     if all(on_level == scales[0] for on_level in scales):
         shapes: Config = {"scales": scales[0], "center_offset": recipe.anchors.offset}
     else:
@@ -201,7 +229,11 @@ def _rpn_head(recipe: Recipe) -> Config:
 
 def _roi_head(recipe: Recipe, class_count: int) -> Config:
     roi = recipe.roi
-    pooling = {"type": "RoIAlign", "sampling_ratio": 0} if roi.pooling == "align" else {"type": "CaffeRoIPool"}
+    pooling = (
+        {"type": "RoIAlign", "sampling_ratio": 0}
+        if roi.pooling == "align"
+        else {"type": "CaffeRoIPool"}
+    )
     head: Config = {
         "type": "StandardRoIHead",
         "bbox_roi_extractor": {
@@ -228,14 +260,29 @@ def _roi_head(recipe: Recipe, class_count: int) -> Config:
         }
         return {**head, "bbox_head": {**layers, **predictor}}
     width = recipe.backbone.width
-    conv5 = {"type": "ResLayer"} if width == 64 else {"type": "NarrowResLayer", "base_channels": width}
-    layers = {"type": "BBoxHead", "with_avg_pool": True, "in_channels": recipe.backbone.channels(TOP_LEVEL)}
-    return {**head, "shared_head": {**conv5, **_resnet(recipe)}, "bbox_head": {**layers, **predictor}}
+    conv5 = (
+        {"type": "ResLayer"} if width == 64 else {"type": "NarrowResLayer", "base_channels": width}
+    )
+    layers = {
+        "type": "BBoxHead",
+        "with_avg_pool": True,
+        "in_channels": recipe.backbone.channels(TOP_LEVEL),
+    }
+    return {
+        **head,
+        "shared_head": {**conv5, **_resnet(recipe)},
+        "bbox_head": {**layers, **predictor},
+    }
 
 
 def _assigner(positive: float, negative: float, floor: float, best_matches: bool = True) -> Config:
     thresholds = {"pos_iou_thr": positive, "neg_iou_thr": negative, "min_pos_iou": floor}
-    return {"type": "MaxIoUAssigner", **thresholds, "match_low_quality": best_matches, "ignore_iof_thr": -1}
+    return {
+        "type": "MaxIoUAssigner",
+        **thresholds,
+        "match_low_quality": best_matches,
+        "ignore_iof_thr": -1,
+    }
 
 
 def _sampler(count: int, positive_fraction: float, add_objects: bool) -> Config:
@@ -261,4 +308,7 @@ def _coder(scales: tuple[float, ...]) -> Config:
 
 
 def _box_loss(beta: float) -> Config:
-    return {**({"type": "SmoothL1Loss", "beta": beta} if beta else {"type": "L1Loss"}), "loss_weight": 1.0}
+    return {
+        **({"type": "SmoothL1Loss", "beta": beta} if beta else {"type": "L1Loss"}),
+        "loss_weight": 1.0,
+    }

@@ -13,19 +13,21 @@ from mmdet.models import DetDataPreprocessor
 from mmdet.registry import DATA_SAMPLERS, DATASETS, MODELS, TRANSFORMS
 
 from baselines.mmdetection.config import iterations_per_step
+from repro.backend import ranks
 from repro.data.images import read_image
 from repro.data.plan import Plan, View
 from repro.data.proposals import read_proposals
 from repro.data.split import Split
-from repro.engine import ranks
-from repro.recipe import Recipe
+from repro.settings.recipe import Recipe
 
 
 @DATASETS.register_module()
 class StoredSplit(BaseDetDataset):
     """Indexed by `View`."""
 
-    def __init__(self, ann_file: str, stored_proposals: str | None, proposal_count: int, pipeline: list[Any]) -> None:
+    def __init__(
+        self, ann_file: str, stored_proposals: str | None, proposal_count: int, pipeline: list[Any]
+    ) -> None:
         self.split = Split.load(Path(ann_file))
         self.stored_proposals, self.proposal_count = stored_proposals, proposal_count
         super().__init__(ann_file=ann_file, pipeline=pipeline, lazy_init=True)
@@ -42,12 +44,16 @@ class StoredSplit(BaseDetDataset):
             "img_id": view.image,
             "img_path": str(self.split.files[view.image]),
             "annotated_size": self.split.size_of(view.image),
-            "instances": [{"bbox": box, "bbox_label": label, "ignore_flag": 0} for box, label in objects],
+            "instances": [
+                {"bbox": box, "bbox_label": label, "ignore_flag": 0} for box, label in objects
+            ],
             "flip": view.flip,
             "canvas": view.canvas,
         }
         if self.stored_proposals:
-            boxes = read_proposals(Path(self.stored_proposals), self.split, view.image, self.proposal_count)
+            boxes = read_proposals(
+                Path(self.stored_proposals), self.split, view.image, self.proposal_count
+            )
             record["proposals"] = {"bboxes": boxes}
         return self.pipeline(record)
 
@@ -58,8 +64,13 @@ class PlannedSampler:
 
     def __init__(self, dataset: StoredSplit, seed: int, recipe: str, first_step: int = 0) -> None:
         self.recipe = Recipe.model_validate_json(recipe)
-        self.plan, self.steps = Plan(dataset.split, self.recipe, seed), range(first_step, self.recipe.train.steps)
-        self.turns = ranks.own_share(iterations_per_step(self.recipe, ranks.count()) * ranks.count())
+        self.plan, self.steps = (
+            Plan(dataset.split, self.recipe, seed),
+            range(first_step, self.recipe.train.steps),
+        )
+        self.turns = ranks.own_share(
+            iterations_per_step(self.recipe, ranks.count()) * ranks.count()
+        )
 
     def __iter__(self) -> Iterator[View]:
         for groups in map(self.plan.groups, self.steps):
@@ -76,7 +87,11 @@ class LoadAnnotatedImage(LoadImageFromFile):
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         results, size = super().transform(results), results["annotated_size"]
         if results["img_shape"] != size:
-            results |= {"img": read_image(results["img_path"], size)[..., ::-1], "img_shape": size, "ori_shape": size}
+            results |= {
+                "img": read_image(results["img_path"], size)[..., ::-1],
+                "img_shape": size,
+                "ori_shape": size,
+            }
         return results
 
 
@@ -104,4 +119,7 @@ class CanvasPreprocessor(DetDataPreprocessor):
         images, (height, width) = data["inputs"], data["data_samples"][0].canvas
         if images.shape[2:] != (height, width):
             images = F.pad(images, (0, width - images.shape[3], 0, height - images.shape[2]))
-        return {**data, "inputs": images.to(self.dtype).contiguous(memory_format=self.memory_format)}
+        return {
+            **data,
+            "inputs": images.to(self.dtype).contiguous(memory_format=self.memory_format),
+        }

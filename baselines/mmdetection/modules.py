@@ -41,21 +41,32 @@ class AblatedFPN(FPN):
             if not isinstance(self.lateral_convs[index], nn.Identity):
                 parts.append(self.lateral_convs[index](inputs[index]))
             if self.top_down and index < self.top:
-                parts.append(F.interpolate(merged[index + 1], size=inputs[index].shape[2:], **self.upsample_cfg))
+                parts.append(
+                    F.interpolate(
+                        merged[index + 1], size=inputs[index].shape[2:], **self.upsample_cfg
+                    )
+                )
             merged[index] = sum(parts[1:], parts[0])
         maps = {index: self.fpn_convs[index](merged[index]) for index in self.smoothed}
-        return tuple(maps[i] if i <= self.top else F.max_pool2d(maps[self.top], 1, stride=2) for i in self.outputs)
+        return tuple(
+            maps[i] if i <= self.top else F.max_pool2d(maps[self.top], 1, stride=2)
+            for i in self.outputs
+        )
 
 
 @MODELS.register_module()
 class NarrowResLayer(ResLayer):
     """The conv5 head of a backbone that is not 64 channels wide, which the stock one assumes."""
 
-    def __init__(self, base_channels: int, depth: int, style: str, norm_cfg: dict[str, Any], norm_eval: bool) -> None:
+    def __init__(
+        self, base_channels: int, depth: int, style: str, norm_cfg: dict[str, Any], norm_eval: bool
+    ) -> None:
         super().__init__(depth, style=style, norm_cfg=norm_cfg, norm_eval=norm_eval)
         block, counts = ResNet.arch_settings[depth]
         inputs, planes = 4 * base_channels * block.expansion, 8 * base_channels
-        self.layer4 = Stage(block, inputs, planes, counts[3], stride=2, style=style, norm_cfg=norm_cfg)
+        self.layer4 = Stage(
+            block, inputs, planes, counts[3], stride=2, style=style, norm_cfg=norm_cfg
+        )
 
 
 class CaffeRoIPool(torchvision.ops.RoIPool):

@@ -11,7 +11,10 @@ _PREFIXES = {
     "roi_head.bbox_head.shared_fcs.1.": "roi_head.fc2.",
     "roi_head.bbox_head.fc_cls.": "roi_head.classes.",
     "roi_head.bbox_head.fc_reg.": "roi_head.offsets.",
-    **{f"neck.lateral_convs.{level - 2}.conv.": f"pyramid.lateral.{level}." for level in range(2, 6)},
+    **{
+        f"neck.lateral_convs.{level - 2}.conv.": f"pyramid.lateral.{level}."
+        for level in range(2, 6)
+    },
     **{f"neck.fpn_convs.{level - 2}.conv.": f"pyramid.output.{level}." for level in range(2, 6)},
 }
 LOSSES = {
@@ -24,16 +27,26 @@ LOSSES = {
 
 def our_name(name: str) -> str:
     """A name with no counterpart comes back unchanged, for the caller to refuse."""
-    name = re.sub(r"^bbox_head\.rpn_", "rpn_head.rpn_", name)  # what the RPN-only model calls its head
+    name = re.sub(
+        r"^bbox_head\.rpn_", "rpn_head.rpn_", name
+    )  # what the RPN-only model calls its head
     return next(
-        (ours + name.removeprefix(theirs) for theirs, ours in _PREFIXES.items() if name.startswith(theirs)),
+        (
+            ours + name.removeprefix(theirs)
+            for theirs, ours in _PREFIXES.items()
+            if name.startswith(theirs)
+        ),
         name,
     )
 
 
 def their_name(name: str, rpn_only: bool) -> str:
     name = next(
-        (theirs + name.removeprefix(ours) for theirs, ours in _PREFIXES.items() if name.startswith(ours)),
+        (
+            theirs + name.removeprefix(ours)
+            for theirs, ours in _PREFIXES.items()
+            if name.startswith(ours)
+        ),
         name,
     )
     return name.replace("rpn_head.", "bbox_head.") if rpn_only else name

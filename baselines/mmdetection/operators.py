@@ -51,4 +51,6 @@ def load_compiled(library: Path) -> None:
     assert spec.loader is not None
     spec.loader.exec_module(module := util.module_from_spec(spec))
     compiled = vars(module)
-    vars(sys.modules["mmcv._ext"]).update({name: compiled[name] for name in compiled if not name.startswith("__")})
+    vars(sys.modules["mmcv._ext"]).update(
+        {name: compiled[name] for name in compiled if not name.startswith("__")}
+    )

@@ -11,8 +11,8 @@ import torch
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from repro.engine.side import Trace
-from repro.recipe import Recipe
+from repro.backend.interface import Trace
+from repro.settings.recipe import Recipe
 
 
 class Probe:
@@ -20,7 +20,11 @@ class Probe:
         self.recipe, self.trace, self.replay = recipe, trace, replay
         self.seen: Counter[str] = Counter()  # images so far, by stage
         self.roi_counts: list[int] = []
-        _after(model.data_preprocessor, "forward", lambda data, *_: self._record_each("image", data["inputs"]))
+        _after(
+            model.data_preprocessor,
+            "forward",
+            lambda data, *_: self._record_each("image", data["inputs"]),
+        )
         for level in range(2, recipe.backbone_top + 1):
             self._watch_output(getattr(model.backbone, f"layer{level - 1}"), f"C{level}")
         if recipe.pyramid.enabled:
@@ -92,7 +96,9 @@ class Probe:
 
         def choose(candidates: Tensor, count: int) -> Tensor:
             wanted = self.replay[f"{stage}/{self.seen[counted_by]}"].to(candidates.device)
-            return candidates[torch.isin(candidates, wanted, invert=True).byte().argsort(stable=True)[:count]]
+            return candidates[
+                torch.isin(candidates, wanted, invert=True).byte().argsort(stable=True)[:count]
+            ]
 
         if self.replay:
             sampler.random_choice = choose

@@ -5,10 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from mmengine.model.efficient_conv_bn_eval import efficient_conv_bn_eval_forward, turn_on_efficient_conv_bn_eval
+from mmengine.model.efficient_conv_bn_eval import (
+    efficient_conv_bn_eval_forward,
+    turn_on_efficient_conv_bn_eval,
+)
 from torch import nn
 
-from repro.engine.side import Setup
+from repro.backend.interface import Setup
 
 
 def tune(model: Any, setup: Setup) -> None:
@@ -59,11 +62,18 @@ def _mix_precision(model: Any, setup: Setup) -> None:
         heads.append(model.rpn_head if setup.recipe.has_roi_head else model.bbox_head)
     if setup.recipe.has_roi_head:
         roi_head = model.roi_head
-        heads += [roi_head.bbox_head, *([roi_head.shared_head] if roi_head.with_shared_head else [])]
-        roi_head.bbox_roi_extractor.register_forward_pre_hook(lambda _, arguments: _as_float32(arguments))
+        heads += [
+            roi_head.bbox_head,
+            *([roi_head.shared_head] if roi_head.with_shared_head else []),
+        ]
+        roi_head.bbox_roi_extractor.register_forward_pre_hook(
+            lambda _, arguments: _as_float32(arguments)
+        )
     for head in heads:
         head.forward = wrap(head.forward, widen=True)
 
 
 def _as_float32(value: Any) -> Any:
-    return value.float() if isinstance(value, torch.Tensor) else type(value)(map(_as_float32, value))
+    return (
+        value.float() if isinstance(value, torch.Tensor) else type(value)(map(_as_float32, value))
+    )

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from repro.cli import anchors, compare, data, gate, models, score
+from repro.cli import anchors, data, gate, models, reproduce, score
 from repro.errors import ReproError
 from repro.runs import cluster
 lazy from repro.runs import launcher
@@ -18,14 +18,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (compare, score, models):
+for group in (reproduce, score, models):
     app.add_typer(group.app)
 for name, group in {"anchors": anchors, "gate": gate, "data": data}.items():
     app.add_typer(group.app, name=name)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as orderly as Ctrl-C
+    signal.signal(
+        signal.SIGTERM, signal.default_int_handler
+    )  # a scheduler's stop is as orderly as Ctrl-C
     gc.set_threshold(200_000)  # a command makes many objects and few cycles
     try:
         if cluster.size() == 1:
@@ -45,5 +47,8 @@ def main() -> None:
         if "libGL" not in str(error):
             raise
         fix = "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
-        print(f"Error: the desktop build of OpenCV cannot load on this machine. Run: {fix}", file=sys.stderr)
+        print(
+            f"Error: the desktop build of OpenCV cannot load on this machine. Run: {fix}",
+            file=sys.stderr,
+        )
         sys.exit(2)

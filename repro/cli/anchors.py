@@ -7,38 +7,46 @@ from typing import Annotated
 import typer
 
 from repro.cli import flags
-from repro.cli.flags import Json, comma_list, conclude, print_json, with_options
+from repro.cli.flags import Json, comma_list, conclude, print_json, with_flags
 from repro.errors import InputError
+from repro.settings.request import Request
 lazy from repro.harness import anchors
-lazy from repro.harness.options import Options
 
 app = typer.Typer(help="Which anchors cover my objects?", no_args_is_help=True)
 
-Annotations = Annotated[Path | None, typer.Option(help="One annotation file, instead of --data. No image is needed.")]
+Annotations = Annotated[
+    Path | None, typer.Option(help="One annotation file, instead of --data. No image is needed.")
+]
 Plots = Annotated[bool, typer.Option(help="Draw the plots.")]
-_OF_TRAINING = ("anchors", "precision", "device", "nproc", "compile", "scorer", *flags.OF_KEPT_RUNS)
+_SETTINGS = ("recipe", "profile", "overrides")  # these commands choose the anchors themselves
 
 
 @app.command()
-@with_options(*flags.OF_DATA, *_OF_TRAINING, profile="full")
+@with_flags(*_SETTINGS, "out", profile="full")
 def show(
-    options: Options,
-    name: Annotated[str, typer.Argument(help="A named set, such as fpn or faster-rcnn-9, or a YAML file.")],
+    request: Request,
+    name: Annotated[
+        str, typer.Argument(help="A named set, such as fpn or faster-rcnn-9, or a YAML file.")
+    ],
     as_json: Json = False,
 ) -> None:
     """The boxes of a set's first cell, and a drawing of them."""
 
-    boxes, table = anchors.show(options, name)
+    boxes, table = anchors.show(request, name)
     print_json(boxes) if as_json else table.show()
 
 
 @app.command()
-@with_options("anchors")
+@with_flags(*flags.DATA, *_SETTINGS, *flags.MACHINE, *flags.KEPT_RUNS)
 def compare(
-    options: Options,
+    request: Request,
     annotations: Annotations = None,
-    sets: Annotated[str, typer.Option(help="Names or files, such as fpn,mine.yaml. [default: every named set]")] = "",
-    train: Annotated[bool, typer.Option("--train", help="Also train an RPN with each set.")] = False,
+    sets: Annotated[
+        str, typer.Option(help="Names or files, such as fpn,mine.yaml. [default: every named set]")
+    ] = "",
+    train: Annotated[
+        bool, typer.Option("--train", help="Also train an RPN with each set.")
+    ] = False,
     impl: Annotated[str, typer.Option(help="The implementations that train.")] = "repro",
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="Runs for each set.")] = 1,
     plots: Plots = True,
@@ -47,27 +55,36 @@ def compare(
     """How well each set covers the training objects. Without --train, the profile is `full` unless given."""
 
     trained_by = comma_list(impl) if train else []
-    conclude(anchors.compare(_on(options, annotations), comma_list(sets), trained_by, seeds, plots), as_json)
+    conclude(
+        anchors.compare(_on(request, annotations), comma_list(sets), trained_by, seeds, plots),
+        as_json,
+    )
 
 
 @app.command()
-@with_options(*_OF_TRAINING, profile="full")
+@with_flags(*flags.DATA, *_SETTINGS, "out", profile="full")
 def search(
-    options: Options,
+    request: Request,
     annotations: Annotations = None,
-    start: Annotated[str, typer.Option(help="The set to beat. It gives the levels and the convention.")] = "fpn",
-    budget: Annotated[int | None, typer.Option(min=1, help="Anchors per image. [default: as many as --start]")] = None,
+    start: Annotated[
+        str, typer.Option(help="The set to beat. It gives the levels and the convention.")
+    ] = "fpn",
+    budget: Annotated[
+        int | None, typer.Option(min=1, help="Anchors per image. [default: as many as --start]")
+    ] = None,
     plots: Plots = True,
     as_json: Json = False,
 ) -> None:
     """Fit sizes and ratios on the training split, and report them on the validation split."""
 
-    conclude(anchors.search(_on(options, annotations), start, budget, plots), as_json)
+    conclude(anchors.search(_on(request, annotations), start, budget, plots), as_json)
 
 
-def _on(options: Options, annotations: Path | None) -> Options:
-    if annotations and (options.data or not annotations.is_file()):
+def _on(request: Request, annotations: Path | None) -> Request:
+    if annotations and (request.data or not annotations.is_file()):
         raise InputError(
-            "Give --data or --annotations, not both." if options.data else f"There is no file {annotations}."
+            "Give --data or --annotations, not both."
+            if request.data
+            else f"There is no file {annotations}."
         )
-    return replace(options, data=annotations or options.data)
+    return replace(request, data=annotations or request.data)

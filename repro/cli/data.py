@@ -1,14 +1,14 @@
 """Commands about data sets."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from repro.cli import flags
-from repro.cli.flags import Json, print_json
+from repro.cli.flags import Json, print_json, with_flags
+from repro.settings.request import Request
 lazy from repro.data.download import ARCHIVES, OFFICIAL, download_coco
-lazy from repro.data.layouts import DataSource
 lazy from repro.harness.data_check import check_data
 lazy from repro.runs.progress import progress_bar
 
@@ -16,19 +16,19 @@ app = typer.Typer(help="Check your data, or fetch COCO.", no_args_is_help=True)
 
 
 @app.command()
+@with_flags("train_annotations", "train_images", "val_annotations", "val_images", "rescale")
 def check(
+    request: Request,
     data: Annotated[Path, typer.Argument(help="A data folder, or one annotation file.")],
     images: Annotated[bool, typer.Option(help="Decode every image.")] = True,
-    train_images: flags.TrainImages = None,
-    val_annotations: flags.ValAnnotations = None,
-    val_images: flags.ValImages = None,
-    rescale: flags.Rescale = False,
-    out: Annotated[Path, typer.Option(help="For the plots of sizes and classes.")] = Path("outputs/data-check"),
+    out: Annotated[Path, typer.Option(help="For the plots of sizes and classes.")] = Path(
+        "outputs/data-check"
+    ),
     as_json: Json = False,
 ) -> None:
     """List every problem at once, with what is kept, repaired and dropped. Exits 1 if there is an error."""
 
-    source = DataSource(data, None, train_images, val_annotations, val_images, rescale=rescale)
+    source = replace(request, data=data)
     result = check_data(source, images=images, plots=out)
     if as_json:
         print_json(result.as_json())
@@ -43,15 +43,24 @@ def check(
 @app.command()
 def download(
     _: Annotated[Literal["coco"], typer.Argument(metavar="coco")],
-    out: Annotated[Path, typer.Option(help="The folder to fill; pass it to --data afterwards.")] = Path("data/coco"),
-    val_only: Annotated[bool, typer.Option("--val-only", help="1.1 GB instead of 20 GB: no training images.")] = False,
-    mirror: Annotated[str | None, typer.Option(help="A server with the official paths and archives.")] = None,
+    out: Annotated[
+        Path, typer.Option(help="The folder to fill; pass it to --data afterwards.")
+    ] = Path("data/coco"),
+    val_only: Annotated[
+        bool, typer.Option("--val-only", help="1.1 GB instead of 20 GB: no training images.")
+    ] = False,
+    mirror: Annotated[
+        str | None, typer.Option(help="A server with the official paths and archives.")
+    ] = None,
 ) -> None:
     """Fetch, verify and unpack COCO 2017. After an interruption, the same command carries on."""
 
     names = [name for name in ARCHIVES if not (val_only and name == "train2017")]
     with progress_bar("starting") as show:
         download_coco(
-            out, names, mirror or OFFICIAL, lambda what, done, total: show(f"{what}, MB", done >> 20, total >> 20)
+            out,
+            names,
+            mirror or OFFICIAL,
+            lambda what, done, total: show(f"{what}, MB", done >> 20, total >> 20),
         )
     print(f"COCO is in {out}. Its terms of use are at https://cocodataset.org/#termsofuse")

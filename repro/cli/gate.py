@@ -6,32 +6,44 @@ from typing import Annotated, Literal
 import typer
 
 from repro.cli import flags
-from repro.cli.flags import Json, print_json, with_options
+from repro.cli.flags import Json, print_json, with_flags
 from repro.errors import InputError
+from repro.settings.request import GateRules, Request
 lazy from repro.files import RESOURCES
 lazy from repro.harness.gate import commands, reference
-lazy from repro.harness.options import Options
 lazy from repro.report.gate import EXIT_STATUS
 lazy from repro.runs.progress import messages
 
 app = typer.Typer(help="Did my change cost AP or AR?", no_args_is_help=True)
 
 Truth = Annotated[Path | None, typer.Option(help="With --results: a COCO annotation file.")]
-Results = Annotated[Path | None, typer.Option(help="Gate anyone's COCO result file, instead of training.")]
+Results = Annotated[
+    Path | None, typer.Option(help="Gate anyone's COCO result file, instead of training.")
+]
 
 
 @app.command()
-@with_options("out", "scorer", *flags.OF_KEPT_RUNS)
+@with_flags(*flags.DATA, *flags.SETTINGS, *flags.MACHINE)
 def record(
-    options: Options,
-    file: Annotated[Path, typer.Argument(help="The JSON file to write. Weights and boxes go beside it.")],
-    task: Annotated[Literal["rpn", "faster"], typer.Option(help="Proposals alone, or a detector.")] = "faster",
-    seeds: Annotated[int, typer.Option(min=0, max=1000, help="Short runs; 0 for fixed weights only.")] = 5,
-    weights: Annotated[Path | None, typer.Option(help="The fixed weights. [default: train some]")] = None,
+    request: Request,
+    file: Annotated[
+        Path, typer.Argument(help="The JSON file to write. Weights and boxes go beside it.")
+    ],
+    task: Annotated[
+        Literal["rpn", "faster"], typer.Option(help="Proposals alone, or a detector.")
+    ] = "faster",
+    seeds: Annotated[
+        int, typer.Option(min=0, max=1000, help="Short runs; 0 for fixed weights only.")
+    ] = 5,
+    weights: Annotated[
+        Path | None, typer.Option(help="The fixed weights. [default: train some]")
+    ] = None,
     impl: flags.Impl = "repro",
     truth: Truth = None,
     results: Results = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing reference.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an existing reference.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Store a reference. The profile is `gate` unless given, or `quick` with --data."""
@@ -42,45 +54,51 @@ def record(
     if files := _both(truth, results):
         recorded = commands.record_results(file, *files, task)
     else:
-        recorded = commands.record_model(file, options, task, impl, seeds, weights)
+        recorded = commands.record_model(file, request, task, impl, seeds, weights)
     if as_json:
         print_json(recorded.model_dump(mode="json"))
     else:
         scores = {**recorded.fixed.rpn, **recorded.fixed.detector}
-        shown = ", ".join(f"{name} {scores[name]:.2f}" for name in ("AP", "AR1000") if name in scores)
-        print(f"Recorded {file}: {shown} on {recorded.data}. Keep the files named {file.stem}.* together.")
+        shown = ", ".join(
+            f"{name} {scores[name]:.2f}" for name in ("AP", "AR1000") if name in scores
+        )
+        print(
+            f"Recorded {file}: {shown} on {recorded.data}. Keep the files named {file.stem}.* together."
+        )
 
 
 @app.command()
-@with_options("scorer", *flags.OF_KEPT_RUNS, recipe=None, precision=None)
+@with_flags(*flags.DATA, *flags.SETTINGS, *flags.MACHINE, "out", recipe=None, precision=None)
 def check(
-    options: Options,
+    request: Request,
+    rules: GateRules,
     file: Annotated[
-        Path | None, typer.Argument(help="The reference. [default: the project's own, or none with --against]")
+        Path | None,
+        typer.Argument(help="The reference. [default: the project's own, or none with --against]"),
     ] = None,
-    against: Annotated[str | None, typer.Option(help="A git revision of this code, to measure now as well.")] = None,
-    level: Annotated[Literal["fixed", "training", "all"], typer.Option(help="fixed takes seconds.")] = "all",
-    margin: Annotated[
-        float, typer.Option(min=1e-6, max=100, help="The drop, in points, that must be ruled out.")
-    ] = 1.0,
-    band: Annotated[float, typer.Option(min=0, max=100, help="How far the fixed weights' scores may move.")] = 0.1,
-    seeds: Annotated[int | None, typer.Option(min=2, max=1000, help="[default: the reference's]")] = None,
-    task: Annotated[Literal["rpn", "faster"] | None, typer.Option(help="[default: the reference's]")] = None,
+    against: Annotated[
+        str | None, typer.Option(help="A git revision of this code, to measure now as well.")
+    ] = None,
+    task: Annotated[
+        Literal["rpn", "faster"] | None, typer.Option(help="[default: the reference's]")
+    ] = None,
     truth: Truth = None,
     results: Results = None,
     as_json: Json = False,
 ) -> None:
     """Exits 0 for pass, 1 for fail and 3 for inconclusive. Flags that are not given are the reference's."""
 
-    rules, out = commands.Rules(level, margin, band, seeds), options.out or Path("outputs/gate")
+    out = request.out or Path("outputs/gate")
     if not (file or against or truth) and (own := RESOURCES / "results/gate/faster.json").exists():
         file = own
     if (files := _both(truth, results)) and file and not against:
         outcome = commands.check_results(file, *files, rules, out)
     elif not files and (file or against):
-        outcome = commands.check_model(file, options, task, against, rules, out)
+        outcome = commands.check_model(file, request, task, against, rules, out)
     else:
-        raise InputError("Give a reference FILE or --against GIT_REF; result files need FILE and take no --against.")
+        raise InputError(
+            "Give a reference FILE or --against GIT_REF; result files need FILE and take no --against."
+        )
     messages.print(f"gate.md and junit.xml are in {out}")
     if as_json:
         print_json(outcome.as_json())

@@ -7,25 +7,29 @@ from typing import Annotated
 import typer
 
 from repro.cli import flags
-from repro.cli.flags import Json, print_json, with_options
+from repro.cli.flags import Json, print_json, with_flags
 from repro.cli.score import show_scores
+from repro.settings.request import Request
 lazy from repro.harness import single
 lazy from repro.harness.exchange import export_weights, import_weights
-lazy from repro.harness.options import Options
 lazy from repro.harness.predict import Predictor, predict_folder
 
 app = typer.Typer()
 weights_app = typer.Typer(help="Checkpoints from and to MMDetection.", no_args_is_help=True)
 app.add_typer(weights_app, name="weights")
 
-Model = Annotated[Path, typer.Argument(help="A weights.safetensors from `train` or `weights import`.")]
-Proposer = Annotated[Path | None, typer.Option(help="For a Fast R-CNN: the weights of the RPN that proposes for it.")]
+Model = Annotated[
+    Path, typer.Argument(help="A weights.safetensors from `train` or `weights import`.")
+]
+Proposer = Annotated[
+    Path | None, typer.Option(help="For a Fast R-CNN: the weights of the RPN that proposes for it.")
+]
 
 
 @app.command()
-@with_options(recipe="1x")
+@with_flags(*flags.ALL, recipe="1x")
 def train(
-    options: Options,
+    request: Request,
     row: Annotated[str, typer.Option(help="The architecture, such as joint, 1c or 2c.")] = "joint",
     impl: flags.Impl = "repro",
     seed: Annotated[int, typer.Option(min=0, max=2**31)] = 0,
@@ -33,18 +37,25 @@ def train(
 ) -> None:
     """Train one model, and score it on the validation split."""
 
-    weights, proposer, scores, data = single.train(options, row, impl, seed)
+    weights, proposer, scores, data = single.train(request, row, impl, seed)
     if as_json:
-        print_json({"weights": str(weights), "proposer": proposer and str(proposer), "data": data, **scores})
+        print_json(
+            {
+                "weights": str(weights),
+                "proposer": proposer and str(proposer),
+                "data": data,
+                **scores,
+            }
+        )
     else:
         show_scores(f"Row {row}, on {data}", scores, [], as_json)
         print(f"Weights: {weights}" + (f"\nProposer: {proposer}" if proposer else ""))
 
 
 @app.command()
-@with_options("recipe", "profile", "overrides", "anchors", "out", "compile", *flags.OF_KEPT_RUNS)
+@with_flags(*flags.DATA, "precision", "device", "nproc", "scorer")
 def evaluate(
-    options: Options,
+    request: Request,
     weights: Model,
     proposer: Proposer = None,
     impl: flags.Impl = "repro",
@@ -54,53 +65,63 @@ def evaluate(
 ) -> None:
     """A model's scores on the validation split of a data set."""
 
-    data, summary = single.evaluate(replace(options, out=out), weights, proposer, impl)
+    data, summary = single.evaluate(replace(request, out=out), weights, proposer, impl)
     title = f"{weights}, on {data}"
     show_scores(title, summary.scores, summary.per_class if per_class else [], as_json)
 
 
 @app.command()
+@with_flags("precision", "device")
 def predict(
+    request: Request,
     weights: Model,
     images: Annotated[Path, typer.Argument(help="An image, or a folder of them.")],
     proposer: Proposer = None,
-    out: Annotated[Path, typer.Option(help="For results.json and pictures/.")] = Path("outputs/predictions"),
+    out: Annotated[Path, typer.Option(help="For results.json and pictures/.")] = Path(
+        "outputs/predictions"
+    ),
     pictures: Annotated[bool, typer.Option(help="Draw the boxes on a copy of each image.")] = True,
-    min_score: Annotated[float, typer.Option(min=0, max=1, help="The least score of a box that is drawn.")] = 0.5,
-    precision: flags.Precision = "fp32",
-    device: flags.Device = "auto",
+    min_score: Annotated[
+        float, typer.Option(min=0, max=1, help="The least score of a box that is drawn.")
+    ] = 0.5,
     as_json: Json = False,
 ) -> None:
     """A model's boxes on any images, as COCO results and as pictures."""
 
-    predictor = Predictor(weights, proposer, device=device, precision=precision)
+    predictor = Predictor(weights, proposer, device=request.device, precision=request.precision)
     results = predict_folder(predictor, images, out, min_score if pictures else None)
     if as_json:
         print_json(results)
     else:
         print(
-            f"{len(results)} boxes are in {out / 'results.json'}" + f", and pictures in {out / 'pictures'}" * pictures
+            f"{len(results)} boxes are in {out / 'results.json'}"
+            + f", and pictures in {out / 'pictures'}" * pictures
         )
 
 
 @weights_app.command("import")
+@with_flags("recipe", "profile", "overrides", recipe="1x", profile="full")
 def import_(
-    source: Annotated[Path, typer.Argument(help="A checkpoint of MMDetection's RPN or Faster R-CNN with FPN.")],
+    request: Request,
+    source: Annotated[
+        Path, typer.Argument(help="A checkpoint of MMDetection's RPN or Faster R-CNN with FPN.")
+    ],
     target: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
-    recipe: flags.Recipe = "1x",
-    profile: Annotated[str, typer.Option(help="The scale that it was trained at.")] = "full",
-    overrides: flags.Overrides = None,
     data: Annotated[Path | None, typer.Option(help="A data set to take category ids from.")] = None,
 ) -> None:
     """Convert MMDetection's checkpoint to a model file of ours. No code in it is run."""
 
-    model = import_weights(source, target, recipe, profile, overrides or [], data).recipe
+    model = import_weights(
+        source, target, request.recipe, request.profile or "full", request.overrides, data
+    ).recipe
     kind = "an RPN" if model.task == "rpn" else "a detector"
     print(f"Wrote {target}: {kind} on ResNet-{model.backbone.depth}, {model.backbone.style} style.")
 
 
 @weights_app.command("export")
-def export(source: Model, target: Annotated[Path, typer.Argument(help="The .pth file to write.")]) -> None:
+def export(
+    source: Model, target: Annotated[Path, typer.Argument(help="The .pth file to write.")]
+) -> None:
     """Convert a model file of ours to a checkpoint for MMDetection."""
 
     export_weights(source, target)

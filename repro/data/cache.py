@@ -9,7 +9,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from repro.data.split import Array
-from repro.files import atomic, cache_folder, digest, source_digest
+from repro.files import atomic, cache_folder, digest, file_digest
 
 
 def stamps(files: Iterable[str | Path]) -> Array:
@@ -28,14 +28,32 @@ def stamps(files: Iterable[str | Path]) -> Array:
 def cached(
     name: object, version: str, compute: Callable[[], dict[str, Array]], *, worthwhile: bool
 ) -> dict[str, Array]:
-    """One version of each name is kept. The cache may be missing, damaged or read-only."""
+    """What `compute` gives, for as long as `version` and the code of this package stay the same."""
     if not worthwhile:
         return compute()
-    path, version = cache_folder() / "data" / f"{digest(name)}.npz", version + source_digest(Path(__file__).parent)
-    with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(path, allow_pickle=False) as stored:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    version += digest([file_digest(source) for source in sources])
+    arrays = load(name, version)
+    if arrays is None:
+        arrays = compute()
+        save(name, version, arrays)
+    return arrays
+
+
+def load(name: object, version: str) -> dict[str, Array] | None:
+    """None if the entry is missing, damaged or of another version."""
+    unreadable = suppress(OSError, ValueError, KeyError, EOFError, BadZipFile)
+    with unreadable, np.load(_file(name), allow_pickle=False) as stored:
         if stored["version"] == version:
             return {key: stored[key] for key in stored if key != "version"}
-    arrays = compute()
-    with suppress(OSError), atomic(path) as partial:
+    return None
+
+
+def save(name: object, version: str, arrays: dict[str, Array]) -> None:
+    """One version of each name is kept. The cache may be read-only."""
+    with suppress(OSError), atomic(_file(name)) as partial:
         np.savez(partial, version=version, allow_pickle=False, **arrays)
-    return arrays
+
+
+def _file(name: object) -> Path:
+    return cache_folder() / "data" / f"{digest(name)}.npz"

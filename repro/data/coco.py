@@ -27,7 +27,9 @@ class Annotations(NamedTuple):
     groupings: Array  # the classes that are only the parent of others, as in a Roboflow export
 
 
-def read_annotations(path: Path, image_folder: Path | None = None, problems: Problems | None = None) -> Split:
+def read_annotations(
+    path: Path, image_folder: Path | None = None, problems: Problems | None = None
+) -> Split:
     """Raises for any error in the file. Lesser problems are added to `problems`."""
     problems = problems or Problems()
     annotations = parse_annotations(path, problems)
@@ -37,7 +39,9 @@ def read_annotations(path: Path, image_folder: Path | None = None, problems: Pro
 
 
 def in_folder(split: Split, folder: Path) -> Split:
-    return replace(split, files=np.array([os.path.join(folder, name) for name in split.files.tolist()]))  # noqa: PTH118
+    return replace(
+        split, files=np.array([os.path.join(folder, name) for name in split.files.tolist()])
+    )  # noqa: PTH118
 
 
 @collector_paused()
@@ -54,12 +58,21 @@ def parse_annotations(path: Path, problems: Problems) -> Annotations | None:
         return arrays | {"problems": np.array(json.dumps(own.found))}
 
     [stamp] = stamps([path]).tolist()
-    arrays = cached(["annotations", str(path.resolve())], str(stamp), parse, worthwhile=stamp[0] > _CACHED_FROM_BYTES)
-    found = [Problem(*one)._replace(file=str(path)) for one in json.loads(arrays["problems"].item())]
+    arrays = cached(
+        ["annotations", str(path.resolve())],
+        str(stamp),
+        parse,
+        worthwhile=stamp[0] > _CACHED_FROM_BYTES,
+    )
+    found = [
+        Problem(*one)._replace(file=str(path)) for one in json.loads(arrays["problems"].item())
+    ]
     problems.found += found
     if Problems(found).errors:
         return None
-    return Annotations(Split(**{field.name: arrays[field.name] for field in fields(Split)}), arrays["groupings"])
+    return Annotations(
+        Split(**{field.name: arrays[field.name] for field in fields(Split)}), arrays["groupings"]
+    )
 
 
 @collector_paused()
@@ -67,7 +80,9 @@ def read_results(path: Path, truth: Split, *, proposals: bool = False) -> Detect
     """Read a result file about `truth`'s images. Proposals have no class, whatever the file says."""
     problems = Problems()
     results = read_records(path, list[Result], problems) or []
-    image_ids, class_ids = (json.loads(f"[{','.join(ids.tolist())}]") for ids in (truth.image_ids, truth.class_ids))
+    image_ids, class_ids = (
+        json.loads(f"[{','.join(ids.tolist())}]") for ids in (truth.image_ids, truth.class_ids)
+    )
     images = _positions(results, image_ids, "image", path, problems)
     if proposals:
         labels = np.zeros(len(results), dtype=np.int64)
@@ -90,14 +105,18 @@ def _as_arrays(content: AnnotationFile, path: Path, problems: Problems) -> dict[
     sizes = np.array([(image.height or 0, image.width or 0) for image in images])
 
     # Converters write a missing area as 0 too, which would make every object small.
-    problems.add("repaired", path, "boxes with no area, given width times height", int((areas <= 0).sum()))
+    problems.add(
+        "repaired", path, "boxes with no area, given width times height", int((areas <= 0).sum())
+    )
     own_ids = [one.id for one in objects if isinstance(one.id, int | str)]
     confusing = "annotation ids that are 0 or repeated; they are not used here, but pycocotools would score lower"
     problems.add("repaired", path, confusing, len(own_ids) - len(set(own_ids) - {0}))
     order = np.argsort(owners, kind="stable")
     return {
         "files": np.array([(one.file_name or "").replace("\\", "/") for one in images]),
-        "image_ids": np.array([str(id_) if isinstance(id_, int) else json.dumps(id_) for id_ in image_ids]),
+        "image_ids": np.array(
+            [str(id_) if isinstance(id_, int) else json.dumps(id_) for id_ in image_ids]
+        ),
         "sizes": sizes * sizes.all(axis=1, keepdims=True),
         "classes": np.array([str(one.id if one.name is None else one.name) for one in categories]),
         "class_ids": np.array([json.dumps(id_) for id_ in class_ids]),
@@ -113,7 +132,9 @@ def _as_arrays(content: AnnotationFile, path: Path, problems: Problems) -> dict[
 def _parents(categories: Sequence[Category]) -> Array:
     """A child may share its parent's name, and then names itself as its parent."""
     named = {str(one.supercategory) for one in categories}
-    return np.flatnonzero([str(one.name) in named and one.supercategory != one.name for one in categories])
+    return np.flatnonzero(
+        [str(one.name) in named and one.supercategory != one.name for one in categories]
+    )
 
 
 def _boxes(records: Sequence[Any]) -> Array:
@@ -126,18 +147,28 @@ def _id_order(id_: Id) -> tuple[int, str]:
     return len(str(id_)), str(id_)
 
 
-def _positions(records: Sequence[Any], ids: Sequence[Id], kind: str, path: Path, problems: Problems) -> Array:
+def _positions(
+    records: Sequence[Any], ids: Sequence[Id], kind: str, path: Path, problems: Problems
+) -> Array:
     """Where each record's `{kind}_id` stands in `ids`. Some exporters quote numbers, so 7 and "7" are one id."""
     position = {str(id_): index for index, id_ in enumerate(ids)}
     repeated = [id_ for id_, times in Counter(map(str, ids)).items() if times > 1]
     problems.add("error", path, f"ids given to more than one {kind}", repeated)
 
-    seen: dict[Any, int] = defaultdict(count().__next__)  # numbers the distinct ids, so the records are read once
-    numbers = np.fromiter(map(seen.__getitem__, map(attrgetter(f"{kind}_id"), records)), np.int64, len(records))
+    seen: dict[Any, int] = defaultdict(
+        count().__next__
+    )  # numbers the distinct ids, so the records are read once
+    numbers = np.fromiter(
+        map(seen.__getitem__, map(attrgetter(f"{kind}_id"), records)), np.int64, len(records)
+    )
     used = {id_: position.get(str(id_), -1) for id_ in seen}
     unlisted = [id_ for id_, index in used.items() if index < 0]
-    unlisted[:3] = [f"{id_} (first in record {np.argmax(numbers == seen[id_])})" for id_ in unlisted[:3]]
+    unlisted[:3] = [
+        f"{id_} (first in record {np.argmax(numbers == seen[id_])})" for id_ in unlisted[:3]
+    ]
     problems.add("error", path, f"{kind} ids that the annotation file does not list", unlisted)
     requoted = [id_ for id_, index in used.items() if index >= 0 and id_ != ids[index]]
-    problems.add("repaired", path, f"{kind} ids that are quoted in one place and not in another", requoted)
+    problems.add(
+        "repaired", path, f"{kind} ids that are quoted in one place and not in another", requoted
+    )
     return np.fromiter(used.values(), np.int64)[numbers]

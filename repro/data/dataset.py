@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.data.inspection import fingerprint
-from repro.data.layouts import DataSource, Layout, find_layout
+from repro.data.fingerprint import fingerprint
+from repro.data.layouts import Layout, find_layout
 from repro.data.split import Split
 from repro.data.survey import Survey
 from repro.errors import InputError, listing
-from repro.recipe import Input
+from repro.settings.recipe import Input
+from repro.settings.request import DataSource
 
 COCO_IMAGE_COUNTS = (118_287, 5_000)
 SAME_SPLITS = " (scored on its training images)"
@@ -33,14 +34,20 @@ class Dataset:
 
 def open_dataset(source: DataSource, settings: Input) -> Dataset:
     survey, (train_name, val_name), train, val = read_splits(source)
-    name, problems, file = survey.layout.name, survey.problems, survey.layout.splits[train_name].annotations
+    name, problems, file = (
+        survey.layout.name,
+        survey.problems,
+        survey.layout.splits[train_name].annotations,
+    )
     is_coco = (len(train), len(val)) == COCO_IMAGE_COUNTS and len(train.classes) == 80
     if not train.sizes.all():  # which boxes can be trained on depends on them
         train = survey.check_images(train_name, train, rescale=source.rescale).split
         problems.raise_errors()
     survey.check_boxes(train_name, train)
     usable = np.unique(train.images[train.trainable])
-    problems.add("dropped", file, "images with no objects, not trained on", len(train) - len(usable))
+    problems.add(
+        "dropped", file, "images with no objects, not trained on", len(train) - len(usable)
+    )
     problems.raise_errors()
     if not len(usable):
         raise InputError(f"{file} has no training box: there are none, or all are crowds or empty.")
@@ -48,7 +55,9 @@ def open_dataset(source: DataSource, settings: Input) -> Dataset:
     checked = survey.check_images(
         train_name, sample(train.subset(usable), settings.train_images), rescale=source.rescale
     )
-    checked_val = survey.check_images(val_name, sample(val, settings.val_images), rescale=source.rescale)
+    checked_val = survey.check_images(
+        val_name, sample(val, settings.val_images), rescale=source.rescale
+    )
     train, val = checked.split, checked_val.split
     survey.check_boxes(val_name, val)
     problems.raise_errors()
@@ -57,12 +66,16 @@ def open_dataset(source: DataSource, settings: Input) -> Dataset:
         if shared.all():  # nobody makes both splits the same by mistake
             name += SAME_SPLITS
         else:
-            problems.add("dropped", file, "images that are validated on too", train.files[shared].tolist())
+            problems.add(
+                "dropped", file, "images that are validated on too", train.files[shared].tolist()
+            )
             train = train.subset(np.flatnonzero(~shared))
     return Dataset(name, train, val, fingerprint(train, val), is_coco, problems.notes())
 
 
-def open_validation(source: DataSource, classes: Sequence[str], class_ids: Sequence[str]) -> tuple[str, Split]:
+def open_validation(
+    source: DataSource, classes: Sequence[str], class_ids: Sequence[str]
+) -> tuple[str, Split]:
     """The name of the data and its whole validation split, labelled by a model's `classes` if it has any."""
     layout = find_layout(source)
     name = _split_names(layout, source)[1] if source.val_share or not layout.val else layout.val
@@ -96,9 +109,13 @@ def hold_out(split: Split, share: float) -> tuple[Split, Split]:
         file.rpartition("/")[2].partition(".rf.")[0] or id_
         for file, id_ in zip(split.files, split.image_ids, strict=True)
     ]
-    shuffled = sorted(set(names), key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
+    shuffled = sorted(
+        set(names), key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest()
+    )
     if len(shuffled) < 2 or not 0 < share < 1:
-        raise InputError("--val-share needs a share between 0 and 1, and at least two different images.")
+        raise InputError(
+            "--val-share needs a share between 0 and 1, and at least two different images."
+        )
     held = set(shuffled[: min(len(shuffled) - 1, max(1, round(share * len(shuffled))))])
     is_held = np.array([name in held for name in names])
     return split.subset(np.flatnonzero(~is_held)), split.subset(np.flatnonzero(is_held))
@@ -115,7 +132,9 @@ def _split_names(layout: Layout, source: DataSource) -> tuple[str, str]:
     others = [name for name in layout.splits if name != layout.val]
     train = layout.train or (others[0] if len(others) == 1 else None)
     if source.val_share and layout.val and train:
-        raise InputError(f"{layout.name} already has the validation split {layout.val}, so leave out --val-share.")
+        raise InputError(
+            f"{layout.name} already has the validation split {layout.val}, so leave out --val-share."
+        )
     if source.val_share and (only := train or (layout.val if not others else None)):
         return only, only
     if train and layout.val:

@@ -59,14 +59,20 @@ def download_coco(root: Path, names: Sequence[str], server: str, progress: Progr
     work.mkdir(parents=True, exist_ok=True)
     with FileLock(work / "lock"):
         pending = {
-            name: ARCHIVES[name] for name in names if not (work / f"{name}.done").exists() or not (root / name).is_dir()
+            name: ARCHIVES[name]
+            for name in names
+            if not (work / f"{name}.done").exists() or not (root / name).is_dir()
         }
         own = {name: root / PurePosixPath(archive.path).name for name, archive in pending.items()}
         files = {name: file if file.is_file() else work / file.name for name, file in own.items()}
         to_fetch = [archive.size - _size(files[name]) for name, archive in pending.items()]
-        needed = sum(archive.unpacked_size for archive in pending.values()) + max(to_fetch, default=0)
+        needed = sum(archive.unpacked_size for archive in pending.values()) + max(
+            to_fetch, default=0
+        )
         if needed > (free := shutil.disk_usage(root).free):
-            raise InputError(f"{root} has {free / 1e9:.1f} GB free, and the download needs {needed / 1e9:.1f} GB.")
+            raise InputError(
+                f"{root} has {free / 1e9:.1f} GB free, and the download needs {needed / 1e9:.1f} GB."
+            )
 
         for name, archive in pending.items():
             file, is_users = files[name], files[name] == own[name]
@@ -78,7 +84,9 @@ def download_coco(root: Path, names: Sequence[str], server: str, progress: Progr
                     if not is_users:
                         file.unlink()
                     advice = "Move it away" if is_users else "It has been removed"
-                    raise RunError(f"{file} is not the official archive: its SHA-256 differs. {advice}; try again.")
+                    raise RunError(
+                        f"{file} is not the official archive: its SHA-256 differs. {advice}; try again."
+                    )
             _unpack(file, archive, root, progress)
             (work / f"{name}.done").touch()
             if not is_users:
@@ -101,25 +109,36 @@ def _fetch(url: str, file: Path, size: int, progress: Progress) -> None:
             request = urllib.request.Request(url, headers={"Range": f"bytes={_size(file)}-"})
             with (
                 urllib.request.urlopen(request, timeout=30) as response,
-                file.open("ab" if response.status == HTTPStatus.PARTIAL_CONTENT else "wb") as output,
+                file.open(
+                    "ab" if response.status == HTTPStatus.PARTIAL_CONTENT else "wb"
+                ) as output,
             ):
                 while output.tell() < size and (block := response.read1(1 << 20)):
                     output.write(block)
                     progress(f"fetching {file.name}", output.tell(), size)
         except (OSError, HTTPException, ValueError) as error:
             cause = str(error)
-        failures, furthest = 0 if _size(file) > furthest else failures + 1, max(furthest, _size(file))
+        failures, furthest = (
+            0 if _size(file) > furthest else failures + 1,
+            max(furthest, _size(file)),
+        )
 
 
 def _unpack(file: Path, archive: Archive, root: Path, progress: Progress) -> None:
     with zipfile.ZipFile(file) as zipped:
-        members = [member for member in zipped.infolist() if member.filename.startswith(archive.members)]
+        members = [
+            member for member in zipped.infolist() if member.filename.startswith(archive.members)
+        ]
         total, done = sum(member.file_size for member in members), 0
-        if total > archive.unpacked_size or any(".." in PurePosixPath(member.filename).parts for member in members):
+        if total > archive.unpacked_size or any(
+            ".." in PurePosixPath(member.filename).parts for member in members
+        ):
             raise RunError(f"{file} holds more than it should, or a path that leaves its folder.")
         staging = root / ".download" / "unpacking"
         for member in members:
-            if not member.is_dir() and not (target := root / member.filename).exists():  # the user's files stay
+            if (
+                not member.is_dir() and not (target := root / member.filename).exists()
+            ):  # the user's files stay
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(zipped.extract(member, staging), target)
             progress(f"unpacking {file.name}", done := done + member.file_size, total)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from repro.data.split import Array
-from repro.recipe import Input
+from repro.settings.recipe import Input
 
 Size = tuple[int, int]  # height, width
 
@@ -28,7 +28,9 @@ def canvas(sizes: Iterable[Size], settings: Input) -> Size:
         return height, width
     allowed = [round_up(settings.short_side * aspect) for aspect in settings.canvas_aspects]
     allowed.append(round_up(settings.long_side))
-    return min(side for side in allowed if side >= height), min(side for side in allowed if side >= width)
+    return min(side for side in allowed if side >= height), min(
+        side for side in allowed if side >= width
+    )
 
 
 def box_scale(original: Size, size: Size) -> Array:
@@ -39,7 +41,9 @@ def box_scale(original: Size, size: Size) -> Array:
 def place_boxes(boxes: Array, original: Size, size: Size, flip: bool) -> Array:
     """Move boxes [G, 4] along with their image: resize, clip, then mirror."""
     height, width = size
-    boxes = np.clip(boxes * box_scale(original, size), 0, np.array([width, height] * 2, dtype=np.float32))
+    boxes = np.clip(
+        boxes * box_scale(original, size), 0, np.array([width, height] * 2, dtype=np.float32)
+    )
     if flip:
         boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
     return boxes

@@ -18,7 +18,9 @@ def read_image(file: str, annotated: Size | None = None) -> Array:
     if annotated is None or pixels.shape[:2] == annotated:
         return pixels
     unturned = cv2.imdecode(content, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
-    if unturned is not None and (unturned.shape[0] > unturned.shape[1]) == (annotated[0] > annotated[1]):
+    if unturned is not None and (unturned.shape[0] > unturned.shape[1]) == (
+        annotated[0] > annotated[1]
+    ):
         pixels = unturned if unturned.shape != pixels.shape else pixels
     return cv2.resize(pixels, annotated[::-1], interpolation=cv2.INTER_AREA)
 

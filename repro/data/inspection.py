@@ -7,7 +7,6 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from repro.data.cache import cached, stamps
-from repro.data.split import Array, Split
+from repro.data.split import Array
 from repro.errors import InputError
 lazy from repro.data.images import read_image
 
@@ -48,10 +47,17 @@ def inspect_images(files: Array, *, decode: bool = False) -> Facts:
         one = partial(_inspect, decode=decode)
         with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor() as pool:
             rows = list(pool.map(one, files.tolist()))
-        return {name: np.array(column) for name, column in zip(Facts._fields, zip(*rows, strict=True), strict=True)}
+        return {
+            name: np.array(column)
+            for name, column in zip(Facts._fields, zip(*rows, strict=True), strict=True)
+        }
 
     many = len(files) >= _MANY and not decode
-    return Facts(**cached(["images", str(files[0])], _version(files) if many else "", inspect, worthwhile=many))
+    return Facts(
+        **cached(
+            ["images", str(files[0])], _version(files) if many else "", inspect, worthwhile=many
+        )
+    )
 
 
 def relocate(files: Array, folder: Path, every_name: Sequence[str]) -> Array:
@@ -65,38 +71,13 @@ def relocate(files: Array, folder: Path, every_name: Sequence[str]) -> Array:
 
     def found(file: str) -> str:
         matches = on_disk[_base_name(file)]
-        return matches[0] if len(matches) == 1 and uses[_base_name(file)] == 1 and not os.path.isfile(file) else file  # noqa: PTH113
+        return (
+            matches[0]
+            if len(matches) == 1 and uses[_base_name(file)] == 1 and not os.path.isfile(file)
+            else file
+        )  # noqa: PTH113
 
     return np.array([found(file) for file in files.tolist()])
-
-
-def fingerprint(*splits: Split) -> str:
-    """A hash of the annotations, with the length and last bytes of each image but not where it lies."""
-
-    def compute() -> dict[str, Array]:
-        content = hashlib.sha256()
-        for split in splits:
-            content.update(_annotations(split))
-            for file in split.files.tolist():
-                content.update(_ending(file))
-        return {"fingerprint": np.array(content.hexdigest()[:10])}
-
-    many = sum(map(len, splits)) >= _MANY
-    version = "".join(hashlib.sha256(_annotations(one)).hexdigest() + _version(one.files) for one in splits if many)
-    return cached(["fingerprint", str(splits[0].files[0])], version, compute, worthwhile=many)["fingerprint"].item()
-
-
-def annotations_fingerprint(*splits: Split) -> str:
-    """A hash of the annotations alone, whatever order an image's objects were listed in."""
-    content = hashlib.sha256()
-    for split in splits:
-        objects = np.column_stack([split.images, split.xywh, split.labels, split.areas, split.crowd])
-        content.update(split.sizes.tobytes() + split.classes.tobytes() + objects[np.lexsort(objects.T)].tobytes())
-    return content.hexdigest()[:10]
-
-
-def _annotations(split: Split) -> bytes:
-    return b"".join(getattr(split, field.name).tobytes() for field in fields(split) if field.name != "files")
 
 
 def _version(files: Array) -> str:
@@ -127,7 +108,9 @@ def _inspect(file: str, decode: bool) -> tuple[str, tuple[int, int], int, str, b
                 image.info.pop("xmp", None)
                 tag = image.getexif().get(ExifTags.Base.Orientation, 1)
                 orientation = int(tag) if tag in range(1, 9) else 1
-            if image.format == "TIFF":  # every decoder turns these, and Pillow gives the size once turned
+            if (
+                image.format == "TIFF"
+            ):  # every decoder turns these, and Pillow gives the size once turned
                 orientation = 1
             if decode or _END_MARKS.get(image.format or "", b"?" * 9) not in ending[8:]:
                 brightest = read_image(file).max()

@@ -2,32 +2,19 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from repro.data.scenes import generated_scenes
 from repro.errors import InputError, listing
+from repro.settings.request import DataSource
 
 _NOT_BOXES = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_", "labels_")
-_ROLES = {"train": r"train(ing)?(20\d\d)?", "val": r"val(id|idation)?(20\d\d)?", "test": r"test(ing)?"}
-
-
-@dataclass(frozen=True)
-class DataSource:
-    """The user's flags about data. With none, it is the generated scenes."""
-
-    data: Path | None = None
-    train_annotations: Path | None = None
-    train_images: Path | None = None
-    val_annotations: Path | None = None
-    val_images: Path | None = None
-    val_share: float | None = None  # of a lone split, held out for validation
-    rescale: bool = False  # stretch an image that is not of its annotated size
-
-    @property
-    def is_given(self) -> bool:
-        return any(astuple(self)[:5])
+_ROLES = {
+    "train": r"train(ing)?(20\d\d)?",
+    "val": r"val(id|idation)?(20\d\d)?",
+    "test": r"test(ing)?",
+}
 
 
 class Place(NamedTuple):
@@ -43,10 +30,12 @@ class Layout(NamedTuple):
 
 
 def find_layout(source: DataSource) -> Layout:
-    root = source.data if source.is_given else generated_scenes()
+    root = source.data if source.names_data else generated_scenes()
     splits = _find_splits(root) if root else {}
     roles = {role: _named(role, splits) for role in _ROLES}
-    roles["val"] = roles["val"] or (roles["test"] if roles["train"] and not source.val_share else None)
+    roles["val"] = roles["val"] or (
+        roles["test"] if roles["train"] and not source.val_share else None
+    )
     for role, annotations, images in (
         ("train", source.train_annotations, source.train_images),
         ("val", source.val_annotations, source.val_images),
@@ -64,7 +53,9 @@ def find_layout(source: DataSource) -> Layout:
             "For any other layout, use --train-annotations, --train-images, --val-annotations and --val-images."
         )
     title = (root or next(iter(splits.values())).annotations.parent).resolve()
-    name = (title.stem if title.is_file() else title.name) if source.is_given else "generated scenes"
+    name = (
+        (title.stem if title.is_file() else title.name) if source.names_data else "generated scenes"
+    )
     return Layout(name, splits, roles["train"], roles["val"])
 
 
@@ -78,17 +69,27 @@ def _find_splits(root: Path) -> dict[str, Place]:
         "result.json",
         "*.json",
     ):
-        files = [file for file in sorted(root.glob(pattern)) if not file.name.startswith((".", *_NOT_BOXES))]
+        files = [
+            file
+            for file in sorted(root.glob(pattern))
+            if not file.name.startswith((".", *_NOT_BOXES))
+        ]
         if files:
             splits = {_split_name(file): _place(file) for file in files}
             if len(splits) < len(files):
-                raise InputError(f"Cannot tell the splits in {root} apart: {listing([file.name for file in files])}.")
+                raise InputError(
+                    f"Cannot tell the splits in {root} apart: {listing([file.name for file in files])}."
+                )
             return splits
     return {}
 
 
 def _split_name(file: Path) -> str:
-    return file.resolve().parent.name if file.name == "_annotations.coco.json" else file.stem.removeprefix("instances_")
+    return (
+        file.resolve().parent.name
+        if file.name == "_annotations.coco.json"
+        else file.stem.removeprefix("instances_")
+    )
 
 
 def _place(annotations: Path) -> Place:
@@ -96,9 +97,13 @@ def _place(annotations: Path) -> Place:
     if folder.name != "annotations":
         return Place(annotations, folder)
     own = [folder.parent / name, folder.parent / "images" / name]
-    return Place(annotations, next((one for one in [*own, folder.parent / "images"] if one.is_dir()), own[0]))
+    return Place(
+        annotations, next((one for one in [*own, folder.parent / "images"] if one.is_dir()), own[0])
+    )
 
 
 def _named(role: str, names: Iterable[str]) -> str | None:
     """Of train2014 and train2017, the later."""
-    return max((name for name in names if re.fullmatch(_ROLES[role], name, re.IGNORECASE)), default=None)
+    return max(
+        (name for name in names if re.fullmatch(_ROLES[role], name, re.IGNORECASE)), default=None
+    )

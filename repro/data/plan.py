@@ -7,7 +7,7 @@ import numpy as np
 
 from repro.data.geometry import Size, canvas, resized
 from repro.data.split import Array, Split
-from repro.recipe import Input, Recipe
+from repro.settings.recipe import Input, Recipe
 
 _ORDER, _FLIPS, _SAMPLES = range(3)  # independent random streams
 
@@ -19,7 +19,7 @@ class View(NamedTuple):
     size: Size  # after resizing
     canvas: Size
     flip: bool = False
-    entropy: tuple[int, ...] = ()  # seeds its anchor and RoI samples
+    sample_seed: tuple[int, ...] = ()  # seeds its anchor and RoI samples
 
 
 def prediction_view(split: Split, image: int, settings: Input) -> View:
@@ -38,19 +38,33 @@ class Plan:
 
     def groups(self, step: int) -> list[list[View]]:
         """The step's images, in the groups within which losses are normalised."""
-        batch, group, settings = self.recipe.train.batch, self.recipe.train.images_per_loss, self.recipe.input
-        tall_before, tall_after = (steps * len(self.queues[1]) // len(self.sizes) for steps in (step, step + 1))
+        batch, group, settings = (
+            self.recipe.train.batch,
+            self.recipe.train.images_per_loss,
+            self.recipe.input,
+        )
+        tall_before, tall_after = (
+            steps * len(self.queues[1]) // len(self.sizes) for steps in (step, step + 1)
+        )
         queue, turn = (1, tall_before) if tall_after > tall_before else (0, step - tall_before)
         images = [self._image_at(queue, turn * batch + slot) for slot in range(batch)]
         sizes = [resized(tuple(self.sizes[image].tolist()), settings) for image in images]
-        flips = np.random.default_rng([self.seed, _FLIPS, step]).random(batch) < settings.flip_probability
+        flips = (
+            np.random.default_rng([self.seed, _FLIPS, step]).random(batch)
+            < settings.flip_probability
+        )
 
         groups = []
         for first in range(0, batch, group):
-            shape = canvas(sizes if settings.canvas_aspects else sizes[first : first + group], settings)
+            shape = canvas(
+                sizes if settings.canvas_aspects else sizes[first : first + group], settings
+            )
             slots = range(first, first + group)
             groups.append(
-                [View(images[i], sizes[i], shape, bool(flips[i]), (self.seed, _SAMPLES, step, i)) for i in slots]
+                [
+                    View(images[i], sizes[i], shape, bool(flips[i]), (self.seed, _SAMPLES, step, i))
+                    for i in slots
+                ]
             )
         return groups
 

@@ -39,7 +39,13 @@ class Problems:
 
     def raise_errors(self) -> None:
         if self.errors:
-            raise InputError("\n".join(f"{one.file}: {one.describe(_EXAMPLES)}." for one in self.errors))
+            raise InputError(
+                "\n".join(f"{one.file}: {one.describe(_EXAMPLES)}." for one in self.errors)
+            )
 
     def notes(self) -> list[str]:
-        return [f"{one.file}, {one.kind}: {one.describe(3)}." for one in self.found if one.kind != "error"]
+        return [
+            f"{one.file}, {one.kind}: {one.describe(3)}."
+            for one in self.found
+            if one.kind != "error"
+        ]

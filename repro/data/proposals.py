@@ -36,7 +36,9 @@ def scattered_boxes(split: Split, image: int, count: int) -> Array:
     rng, frame = np.random.default_rng(image), np.tile(split.sizes[image, ::-1], 2)
     objects = np.vstack([split.objects(image)[0], [0, 0, *frame[:2]]])
     boxes = objects[rng.integers(len(objects), size=count)]
-    boxes += rng.normal(0, rng.uniform(0, 0.6, (count, 1)), (count, 4)) * np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+    boxes += rng.normal(0, rng.uniform(0, 0.6, (count, 1)), (count, 4)) * np.tile(
+        boxes[:, 2:] - boxes[:, :2], 2
+    )
     return np.sort(np.clip(boxes, 0, frame).reshape(-1, 2, 2), axis=1).reshape(-1, 4)
 
 

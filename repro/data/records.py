@@ -55,12 +55,16 @@ def read_records[Content](path: Path, schema: type[Content], problems: Problems)
     try:
         return msgspec.json.decode(read_limited(path, MAX_JSON_BYTES), type=schema, strict=False)
     except msgspec.DecodeError, RecursionError, UnicodeDecodeError:
-        content = read_json(path)  # five times slower, but it takes every encoding and gives a fault's line
+        content = read_json(
+            path
+        )  # five times slower, but it takes every encoding and gives a fault's line
     try:
         return msgspec.convert(content, schema, strict=False)
     except msgspec.ValidationError as error:
         kind = "annotation" if schema is AnnotationFile else "result"
-        problems.add("error", path, f"not a COCO {kind} file", _bad_records(content, schema) or [error])
+        problems.add(
+            "error", path, f"not a COCO {kind} file", _bad_records(content, schema) or [error]
+        )
         return None
 
 
@@ -75,6 +79,8 @@ def _bad_records(content: Any, schema: Any) -> list[str]:
             try:
                 msgspec.convert(record, kind, strict=False)
             except msgspec.ValidationError as error:
-                cause = str(error).replace("Expected `float` >= -1000000000000000.0", "Expected a finite number")
+                cause = str(error).replace(
+                    "Expected `float` >= -1000000000000000.0", "Expected a finite number"
+                )
                 faults.append(f"{name}[{position}]: {cause.replace('`$.', '`')}")
     return faults

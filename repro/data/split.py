@@ -19,7 +19,7 @@ from repro.files import atomic
 Array = NDArray[Any]
 
 
-class Found(NamedTuple):
+class ImageDetections(NamedTuple):
     """What a model finds in one image, best first, in the pixels of the image file."""
 
     boxes: Array  # [R, 4] float32 corners
@@ -44,7 +44,9 @@ class Split(_Arrays):
     """I images with G objects in all, sorted by image. Inside, both are known by position only."""
 
     files: Array  # [I] text
-    image_ids: Array  # [I] the user's ids as JSON text: they may be strings, or too large for an int64
+    image_ids: (
+        Array  # [I] the user's ids as JSON text: they may be strings, or too large for an int64
+    )
     sizes: Array  # [I, 2] height, width
     classes: Array  # [K] names
     class_ids: Array  # [K] the user's ids as JSON text
@@ -78,7 +80,9 @@ class Split(_Arrays):
     def trainable(self) -> Array:
         """[G] False for crowds, and for boxes under a pixel or wholly outside their image."""
         start, side = self.xywh[:, :2], self.xywh[:, 2:]
-        frame = np.where(self.sizes, self.sizes, np.inf)[self.images, ::-1]  # a size that is not yet known is 0 by 0
+        frame = np.where(self.sizes, self.sizes, np.inf)[
+            self.images, ::-1
+        ]  # a size that is not yet known is 0 by 0
         visible = np.minimum(start + side, frame) - np.maximum(start, 0)
         return ~self.crowd & (side >= 1).all(axis=1) & (visible > 1e-2).all(axis=1)
 
@@ -103,16 +107,26 @@ class Split(_Arrays):
 
     def without_classes(self, unused: Array) -> Self:
         """The same objects, with those positions taken out of the list of classes."""
-        classes, class_ids = (np.array(np.delete(one, unused).tolist()) for one in (self.classes, self.class_ids))
+        classes, class_ids = (
+            np.array(np.delete(one, unused).tolist()) for one in (self.classes, self.class_ids)
+        )
         return replace(
-            self, classes=classes, class_ids=class_ids, labels=self.labels - np.searchsorted(unused, self.labels)
+            self,
+            classes=classes,
+            class_ids=class_ids,
+            labels=self.labels - np.searchsorted(unused, self.labels),
         )
 
     def with_classes(self, classes: Sequence[str], class_ids: Sequence[str]) -> Self:
         """The same objects, labelled by position in another list. It must name every class in use."""
         position = {name: index for index, name in enumerate(classes)}
         moved = np.array([position.get(name, -1) for name in self.classes], dtype=np.int64)
-        return replace(self, classes=np.array(classes), class_ids=np.array(class_ids), labels=moved[self.labels])
+        return replace(
+            self,
+            classes=np.array(classes),
+            class_ids=np.array(class_ids),
+            labels=moved[self.labels],
+        )
 
 
 @dataclass(frozen=True)
@@ -125,7 +139,7 @@ class Detections(_Arrays):
     labels: Array  # [D]
 
     @classmethod
-    def collect(cls, per_image: Iterable[Found]) -> Self:
+    def collect(cls, per_image: Iterable[ImageDetections]) -> Self:
         found = list(per_image)
         boxes, scores, labels = (np.concatenate(column) for column in zip(*found, strict=True))
         corners = boxes.astype(np.float64)
@@ -137,25 +151,42 @@ class Detections(_Arrays):
     def in_order(cls, images: Array, xywh: Array, scores: Array, labels: Array) -> Self:
         # Complex numbers sort by their real part first, and this sort is quick on runs that are in order already.
         order = np.argsort(images - 1j * scores.astype(np.float64), kind="stable")
-        return cls(images[order], xywh.take(order, axis=0), scores[order], labels[order].astype(np.int64))
+        return cls(
+            images[order], xywh.take(order, axis=0), scores[order], labels[order].astype(np.int64)
+        )
 
     def best(self, count: int) -> Self:
         """Of each image."""
-        return self.subset(np.arange(len(self.images)) - np.searchsorted(self.images, self.images) < count)
+        return self.subset(
+            np.arange(len(self.images)) - np.searchsorted(self.images, self.images) < count
+        )
 
     def subset(self, kept: Array) -> Self:
         return type(self)(self.images[kept], self.xywh[kept], self.scores[kept], self.labels[kept])
 
-    def of_image(self, image: int) -> Found:
+    def of_image(self, image: int) -> ImageDetections:
         own = slice(*np.searchsorted(self.images, [image, image + 1]))
-        return Found(_corners(self.xywh[own]), self.scores[own], self.labels[own])
+        return ImageDetections(_corners(self.xywh[own]), self.scores[own], self.labels[own])
 
     def as_coco(self, image_ids: Iterable[str], class_ids: Iterable[str]) -> list[dict[str, Any]]:
         """COCO result records that carry the user's own ids, given as JSON text."""
-        image_of, class_of = [json.loads(id_) for id_ in image_ids], [json.loads(id_) for id_ in class_ids]
-        columns = (self.images.tolist(), self.labels.tolist(), self.xywh.tolist(), self.scores.tolist())
+        image_of, class_of = (
+            [json.loads(id_) for id_ in image_ids],
+            [json.loads(id_) for id_ in class_ids],
+        )
+        columns = (
+            self.images.tolist(),
+            self.labels.tolist(),
+            self.xywh.tolist(),
+            self.scores.tolist(),
+        )
         return [
-            {"image_id": image_of[image], "category_id": class_of[label], "bbox": box, "score": score}
+            {
+                "image_id": image_of[image],
+                "category_id": class_of[label],
+                "bbox": box,
+                "score": score,
+            }
             for image, label, box, score in zip(*columns, strict=True)
         ]
 

@@ -41,22 +41,49 @@ class Survey:
         if split.classes.tolist() == list(classes) and len(set(classes)) < len(classes):
             return split
         used, counts = split.classes[np.unique(split.labels)].tolist(), Counter(classes)
-        self.problems.add("error", file, "class names that are not unique", [one for one in used if counts[one] > 1])
-        self.problems.add("error", file, "classes that were not trained on", [one for one in used if not counts[one]])
+        self.problems.add(
+            "error",
+            file,
+            "class names that are not unique",
+            [one for one in used if counts[one] > 1],
+        )
+        self.problems.add(
+            "error",
+            file,
+            "classes that were not trained on",
+            [one for one in used if not counts[one]],
+        )
         own_ids = dict(zip(split.classes.tolist(), split.class_ids.tolist(), strict=True))
         pairs = list(zip(classes, class_ids, strict=True))
         renumbered = [one for one, id_ in pairs if own_ids.get(one, id_) != id_]
-        self.problems.add("repaired", file, "classes with another id than in training, matched by name", renumbered)
+        self.problems.add(
+            "repaired",
+            file,
+            "classes with another id than in training, matched by name",
+            renumbered,
+        )
         return split.with_classes(classes, [own_ids.get(*pair) for pair in pairs])
 
-    def check_images(self, name: str, split: Split, *, rescale: bool, decode: bool = False) -> Checked:
+    def check_images(
+        self, name: str, split: Split, *, rescale: bool, decode: bool = False
+    ) -> Checked:
         """`split` is the one called `name`, or part of it."""
         place, facts = self.layout.splits[name], inspect_images(split.files, decode=decode)
         if (facts.fault != "").any():
-            sharing = [other for other in self._names_used if self.layout.splits[other].images == place.images]
-            files = relocate(split.files, place.images.resolve(), [n for one in sharing for n in self._names_used[one]])
+            sharing = [
+                other
+                for other in self._names_used
+                if self.layout.splits[other].images == place.images
+            ]
+            files = relocate(
+                split.files,
+                place.images.resolve(),
+                [n for one in sharing for n in self._names_used[one]],
+            )
             if len(moved := files[files != split.files]):
-                self.problems.add("repaired", place.annotations, "images found by their base name", moved.tolist())
+                self.problems.add(
+                    "repaired", place.annotations, "images found by their base name", moved.tolist()
+                )
                 split, facts = replace(split, files=files), inspect_images(files, decode=decode)
         return Checked(self._check_sizes(name, split, facts, rescale), facts.ending)
 
@@ -71,12 +98,31 @@ class Survey:
         what = "boxes under a pixel or outside their image, kept for scoring but not trained on"
         self.problems.add("dropped", file, what, boxes(useless))
         overflowing = ((start < -1) | (start + side > frame + 1)).any(axis=1) & ~useless
-        self.problems.add("repaired", file, "boxes that cross the border, clipped for training", boxes(overflowing))
+        self.problems.add(
+            "repaired",
+            file,
+            "boxes that cross the border, clipped for training",
+            boxes(overflowing),
+        )
         if sized.any() and (split.xywh[sized] <= 1).all() and frame[sized].min() > 1:
-            self.problems.add("error", file, "boxes in fractions of the image, where pixels are needed", len(start))
+            self.problems.add(
+                "error",
+                file,
+                "boxes in fractions of the image, where pixels are needed",
+                len(start),
+            )
         # Corners always pass the first test, and real boxes seldom pass both.
-        elif len(start) >= 10 and ((side >= start) & (side <= frame + 1)).all() and overflowing.mean() > 0.3:
-            self.problems.add("error", file, "boxes that seem to be corners, not [x, y, width, height]", len(start))
+        elif (
+            len(start) >= 10
+            and ((side >= start) & (side <= frame + 1)).all()
+            and overflowing.mean() > 0.3
+        ):
+            self.problems.add(
+                "error",
+                file,
+                "boxes that seem to be corners, not [x, y, width, height]",
+                len(start),
+            )
 
     def shared_images(self, first: Checked, second: Checked) -> Array:
         """[I] Which images of `first` are, byte for byte, also in `second`."""
@@ -84,7 +130,9 @@ class Survey:
         shared = np.isin(first.endings, second.endings)
         for image in np.flatnonzero(shared):
             try:
-                shared[image] = filecmp.cmp(first.split.files[image], others[first.endings[image]], shallow=False)
+                shared[image] = filecmp.cmp(
+                    first.split.files[image], others[first.endings[image]], shallow=False
+                )
             except OSError, ValueError:  # already reported
                 shared[image] = False
         return shared
@@ -106,13 +154,17 @@ class Survey:
             self.problems.add("repaired", file, "images stretched to their annotated size", misfits)
         else:
             self.problems.add(
-                "error", file, "images of another size than annotated, which --rescale stretches", misfits
+                "error",
+                file,
+                "images of another size than annotated, which --rescale stretches",
+                misfits,
             )
 
         cases: Mapping[str, Array] = {
             "images with no stated size, read from their files": unsized,
             "images annotated without their EXIF rotation, left unturned": as_stored & ~upright,
-            "greyscale, palette, alpha, CMYK or 16-bit images, read as 8-bit RGB": facts.mode != "RGB",
+            "greyscale, palette, alpha, CMYK or 16-bit images, read as 8-bit RGB": facts.mode
+            != "RGB",
         }
         for what, chosen in cases.items():
             self.problems.add("repaired", file, what, files[chosen & usable].tolist())
@@ -137,4 +189,7 @@ class _Named(Sequence[str]):
 
     def __getitem__(self, some: slice) -> list[str]:  # type: ignore[override]
         split = self.split
-        return [f"{split.xywh[box].tolist()} in image {split.image_ids[split.images[box]]}" for box in self.boxes[some]]
+        return [
+            f"{split.xywh[box].tolist()} in image {split.image_ids[split.images[box]]}"
+            for box in self.boxes[some]
+        ]

@@ -1,1 +1,1 @@
-"""Training and prediction: what all implementations share, and ours."""
+"""Our implementation: the loader, the training loop and prediction."""

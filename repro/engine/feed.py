@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from repro.backend.interface import Setup
 from repro.data.plan import View
 from repro.engine.loader import Batches
-from repro.engine.side import Setup
 from repro.model.detector import Batch
 
 
@@ -52,5 +52,7 @@ def _each_tensor(value: Any, change: Callable[[Tensor], Any]) -> Any:
         return {key: _each_tensor(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [_each_tensor(item, change) for item in value]
-        return items if isinstance(value, list) else type(value)(*items)  # the tuples are named ones
+        return (
+            items if isinstance(value, list) else type(value)(*items)
+        )  # the tuples are named ones
     return value

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from repro.backend.interface import Setup, Source, Trace
 from repro.data.plan import Plan
 from repro.engine.loader import Batches
-from repro.engine.side import Setup, Source, Trace
 from repro.model.anchors import AnchorGrid
 from repro.model.boxes import encode, present
 from repro.model.detector import Batch, Detector
@@ -24,7 +24,12 @@ class Probe:
         self.model, self.recipe, self.trace = model, setup.recipe, trace
         self.batches = Batches(setup, source, training=True)
         plan = Plan(source.split, self.recipe, setup.seed)
-        self.views = [view for step in range(self.recipe.train.steps) for group in plan.groups(step) for view in group]
+        self.views = [
+            view
+            for step in range(self.recipe.train.steps)
+            for group in plan.groups(step)
+            for view in group
+        ]
         self.in_pass = range(0)  # the images being run, numbered from the start of training
         self.roi_orders: list[Tensor] = []
         model.register_forward_pre_hook(self._before_pass)
@@ -38,12 +43,18 @@ class Probe:
     @torch.no_grad()
     def _before_pass(self, _: nn.Module, arguments: tuple[Batch]) -> None:
         [batch], model = arguments, self.model
-        self.in_pass, self.roi_orders = range(self.in_pass.stop, self.in_pass.stop + len(batch.sizes)), []
+        self.in_pass, self.roi_orders = (
+            range(self.in_pass.stop, self.in_pass.stop + len(batch.sizes)),
+            [],
+        )
         if self.in_pass.start < self.recipe.train.batch:
             maps = {"image": model.normalise(batch)}
             features = model.backbone(maps["image"])
             maps |= {f"C{level}": values for level, values in features.items()}
-            maps |= {f"P{k}": values for k, values in (model.pyramid(features) if model.pyramid else {}).items()}
+            maps |= {
+                f"P{k}": values
+                for k, values in (model.pyramid(features) if model.pyramid else {}).items()
+            }
             for stage, values in maps.items():
                 for image, one in zip(self.in_pass, values, strict=True):
                     self._record(stage, image, one)
@@ -80,17 +91,25 @@ class Probe:
                 # The trace numbers candidates without the padding between objects and proposals.
                 numbers = numbers - (numbers >= slots) * (~present(objects.boxes[slot])).sum()
                 # Foreground, then background, each by candidate number.
-                order = (numbers + (labels == head.class_count) * objects.lottery.shape[1])[used].argsort()
+                order = (numbers + (labels == head.class_count) * objects.draw_order.shape[1])[
+                    used
+                ].argsort()
                 self.roi_orders.append(order)
                 self._record("replay rois", image, numbers[used])
                 for stage in ("replay proposals", "training proposals"):
                     self._record(stage, image, proposals[slot, present(proposals[slot])])
-                for stage, values in {"labels": rois.labels, "targets": rois.targets, "levels": levels}.items():
+                for stage, values in {
+                    "labels": rois.labels,
+                    "targets": rois.targets,
+                    "levels": levels,
+                }.items():
                     self._record(f"RoI {stage}", image, values[slot, order])
             return rois
 
         def pooled(_: nn.Module, __: Any, output: Tensor) -> None:
-            for image, order, part in zip(self.in_pass, self.roi_orders, output.chunk(len(self.in_pass)), strict=True):
+            for image, order, part in zip(
+                self.in_pass, self.roi_orders, output.chunk(len(self.in_pass)), strict=True
+            ):
                 self._record("pooled features", image, part[order])
 
         head.sample = recorded  # type: ignore[method-assign]

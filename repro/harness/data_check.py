@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repro.data.layouts import DataSource, find_layout
+from repro.data.layouts import find_layout
 from repro.data.problems import Problems
 from repro.data.split import Split
 from repro.data.survey import Survey
 from repro.metrics.cautions import beyond_the_cap
 from repro.metrics.coco import DETECTIONS_CAP
 from repro.report.grid import Grid
+from repro.settings.request import DataSource
 lazy from repro.report.data_plots import write_data_plots
 
 
@@ -35,10 +36,21 @@ class DataCheck(NamedTuple):
         lines = [[name, *map(str, _counts(split).values())] for name, split in self.splits.items()]
         problems = sorted(self.problems.found, key=lambda problem: problem.kind != "error")
         notes = [
-            f"{one.kind.upper()} in {one.file}: {one.describe(20 if one.kind == 'error' else 3)}." for one in problems
+            f"{one.kind.upper()} in {one.file}: {one.describe(20 if one.kind == 'error' else 3)}."
+            for one in problems
         ]
-        verdict = "Correct the errors before training." if self.problems.errors else "The data can be used."
-        return Grid(f"{self.name}: {len(self.classes)} classes", header, [lines], [*notes, verdict], range(1, 7))
+        verdict = (
+            "Correct the errors before training."
+            if self.problems.errors
+            else "The data can be used."
+        )
+        return Grid(
+            f"{self.name}: {len(self.classes)} classes",
+            header,
+            [lines],
+            [*notes, verdict],
+            range(1, 7),
+        )
 
 
 def check_data(source: DataSource, *, images: bool, plots: Path | None) -> DataCheck:
@@ -55,16 +67,25 @@ def check_data(source: DataSource, *, images: bool, plots: Path | None) -> DataC
             splits[name] = split = checked[name].split
         survey.check_boxes(name, split)
         if name == layout.train and not split.trainable.any():
-            problems.add("error", file, "no training box: there are none, or all are crowds or empty", 1)
+            problems.add(
+                "error", file, "no training box: there are none, or all are crowds or empty", 1
+            )
         what = f"images with more objects of a class than the {DETECTIONS_CAP} detections that AP counts"
         problems.add("warning", file, what, split.files[beyond_the_cap(split)].tolist())
 
     for first, second in combinations(splits, 2):
         files = splits[first].files
         shared = (
-            survey.shared_images(checked[first], checked[second]) if images else np.isin(files, splits[second].files)
+            survey.shared_images(checked[first], checked[second])
+            if images
+            else np.isin(files, splits[second].files)
         )
-        problems.add("warning", layout.splits[first].annotations, f"images also in {second}", files[shared].tolist())
+        problems.add(
+            "warning",
+            layout.splits[first].annotations,
+            f"images also in {second}",
+            files[shared].tolist(),
+        )
     if plots and any(len(split.xywh) for split in splits.values()):
         write_data_plots(layout.name, splits, plots)
     return DataCheck(layout.name, splits, problems)

@@ -12,6 +12,7 @@ from repro.data.split import Detections
 from repro.errors import InputError, RunError
 from repro.harness.experiment import Experiment, Run
 from repro.metrics.summary import Summary, scorer_version, summarise
+from repro.runs import cluster
 from repro.runs.implementations import implementation
 from repro.runs.job import JOB, PREDICTIONS
 from repro.runs.launcher import KeptWorker, Launch, launch
@@ -23,7 +24,11 @@ class Executor:
     """Use it in a `with` block, at whose end its worker is let go."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.options, self.dataset = experiment, experiment.options, experiment.dataset
+        self.experiment, self.request, self.dataset = (
+            experiment,
+            experiment.request,
+            experiment.dataset,
+        )
         self._worker = KeptWorker()
         self._failed: set[Path] = set()
 
@@ -36,7 +41,9 @@ class Executor:
     def announce(self, runs: Sequence[Run]) -> None:
         """Say what is about to happen, and refuse what cannot."""
         every = {run.folder: run for wanted in runs for run in wanted.with_needs()}
-        if strangers := set(self.options.resume) - {folder.name for folder in every if folder.exists()}:
+        if strangers := set(self.request.resume) - {
+            folder.name for folder in every if folder.exists()
+        }:
             raise InputError(
                 f"--resume {min(strangers)}: {self.experiment.out / 'runs'} has no such run of these settings."
             )
@@ -50,14 +57,25 @@ class Executor:
         )
         for note in self.dataset.notes:
             messages.print(note)
-        expected = f", about {duration(sum(map(self._expected_seconds, pending)))} on two CPU cores" * bool(pending)
-        messages.print(f"{len(pending)} runs to do{expected}; {len(every) - len(pending)} finished ones are reused.")
-        for groups in {run.job.recipe.train.groups for run in pending if run.job.recipe.train.groups % run.job.nproc}:
+        expected = (
+            f", about {duration(sum(map(self._expected_seconds, pending)))} on two CPU cores"
+            * bool(pending)
+        )
+        messages.print(
+            f"{len(pending)} runs to do{expected}; {len(every) - len(pending)} finished ones are reused."
+        )
+        for groups in {
+            run.job.recipe.train.groups
+            for run in pending
+            if run.job.recipe.train.groups % run.job.nproc
+        }:
             messages.print(
-                f"A step has {groups} groups of images, which {self.options.ranks} ranks cannot share evenly."
+                f"A step has {groups} groups of images, which {cluster.rank_count(self.request.nproc)} ranks cannot share evenly."
             )
         if context.profile != "full":
-            messages.print("For the paper's scale, add --profile full --data COCO_FOLDER on a machine with GPUs.")
+            messages.print(
+                "For the paper's scale, add --profile full --data COCO_FOLDER on a machine with GPUs."
+            )
 
     def complete(self, run: Run) -> Record:
         """The record of `run`, which is done first if need be, after the runs that it needs."""
@@ -75,7 +93,7 @@ class Executor:
             messages.print(f"Waiting for another command, which is working on {run.label}.")
         with lock:
             record = run.finished() or self._execute(run)
-            if record.summary and record.summary.scorer != scorer_version(self.options.scorer):
+            if record.summary and record.summary.scorer != scorer_version(self.request.scorer):
                 record = record.model_copy(update={"summary": self._score(run)})
                 record.save(run.folder)
         return record
@@ -117,8 +135,11 @@ class Executor:
         return record
 
     def _score(self, run: Run) -> Summary:
-        found, proposals = Detections.load(run.folder / PREDICTIONS), not run.job.recipe.has_roi_head
-        return summarise(self.dataset.val, found, proposals=proposals, scorer=self.options.scorer)
+        found, proposals = (
+            Detections.load(run.folder / PREDICTIONS),
+            not run.job.recipe.has_roi_head,
+        )
+        return summarise(self.dataset.val, found, proposals=proposals, scorer=self.request.scorer)
 
     def _expected_seconds(self, run: Run) -> float:
         recipe = run.job.recipe

@@ -11,12 +11,14 @@ from repro.data.dataset import SAME_SPLITS, open_dataset
 from repro.data.proposals import scattered_boxes, write_proposals
 from repro.errors import InputError
 from repro.files import digest, file_digest
-from repro.harness.options import Options
-from repro.recipe import Recipe
+from repro.runs import cluster
+from repro.runs.environment import choose_device
 from repro.runs.imagenet import backbone_file
 from repro.runs.implementations import implementation
 from repro.runs.job import WEIGHTS, Action, Job, Timing, proposals_file
 from repro.runs.record import Context, Record, read_record
+from repro.settings.recipe import Recipe
+from repro.settings.request import Request
 
 
 @dataclass(frozen=True)
@@ -44,61 +46,87 @@ class Run:
 
 
 class Experiment:
-    def __init__(self, options: Options, rows: Sequence[str]) -> None:
+    def __init__(self, request: Request, rows: Sequence[str]) -> None:
         """Checks the settings of `rows`, the device and the data, before any long work."""
-        self.options, self.catalog = options, options.catalog()
+        self.request, self.catalog = request, request.catalog()
         inputs = [self.catalog.recipe(row).input for row in rows]
         if len({(one.train_images, one.val_images) for one in inputs}) > 1:
-            raise InputError("Rows that run together must agree on input.train_images and input.val_images.")
-        self.device = options.chosen_device()
-        self.dataset = dataset = open_dataset(options.source, inputs[0])
-        self.data_name = dataset.name.removesuffix(SAME_SPLITS) if options.source.is_given else "generated"
+            raise InputError(
+                "Rows that run together must agree on input.train_images and input.val_images."
+            )
+        self.device = choose_device(request.device, request.nproc)
+        self.dataset = dataset = open_dataset(request, inputs[0])
+        self.data_name = (
+            dataset.name.removesuffix(SAME_SPLITS) if request.names_data else "generated"
+        )
         catalog = self.catalog
-        usual_out = Path("outputs", f"{self.data_name}-{catalog.recipe_name}-{catalog.profile_name}")
-        self.out = (options.out or usual_out).resolve()
-        self.splits = {name: split.stored_in(self.out / "data", name) for name, split in dataset.splits.items()}
+        usual_out = Path(
+            "outputs", f"{self.data_name}-{catalog.recipe_name}-{catalog.profile_name}"
+        )
+        self.out = (request.out or usual_out).resolve()
+        self.splits = {
+            name: split.stored_in(self.out / "data", name) for name, split in dataset.splits.items()
+        }
         self.context = Context(
             recipe=catalog.recipe_name,
             profile=catalog.profile_name,
             changes=catalog.changes,
             base_recipe=catalog.base_name,
-            departures={name: why for name, why in catalog.base.departures.items() if name not in catalog.changes},
+            departures={
+                name: why
+                for name, why in catalog.base.departures.items()
+                if name not in catalog.changes
+            },
             data=dataset.name,
             data_fingerprint=dataset.fingerprint,
             train_images=len(dataset.train),
             val_images=len(dataset.val),
             comparable=dataset.is_coco and catalog.is_whole_protocol,
             device=self.device,
-            precision=options.precision,
+            precision=request.precision,
         )
         self._file_digest, self._backbone_file = cache(file_digest), cache(backbone_file)
         self._code_digest = cache(lambda impl: implementation(impl).code_digest())
-        if options.tensorboard and not util.find_spec("tensorboard"):
+        if request.tensorboard and not util.find_spec("tensorboard"):
             raise InputError("--tensorboard needs TensorBoard: pip install tensorboard")
 
     def compiles(self, recipe: Recipe) -> bool:
         """Each canvas is compiled once, which only a long run on a GPU earns back."""
-        if self.options.compile == "on" and recipe.input.canvas_aspects is None:
-            raise InputError("--compile on needs a few fixed canvases: --set input.canvas_aspects=[1,1.3333,1.5]")
-        pays = self.device != "cpu" and recipe.input.canvas_aspects is not None and recipe.train.steps >= 10_000
-        return {"on": True, "off": False, "auto": pays}[self.options.compile]
+        if self.request.compile == "on" and recipe.input.canvas_aspects is None:
+            raise InputError(
+                "--compile on needs a few fixed canvases: --set input.canvas_aspects=[1,1.3333,1.5]"
+            )
+        pays = (
+            self.device != "cpu"
+            and recipe.input.canvas_aspects is not None
+            and recipe.train.steps >= 10_000
+        )
+        return {"on": True, "off": False, "auto": pays}[self.request.compile]
 
     def job(
-        self, impl: str, action: Action, recipe: Recipe, seed: int, timing: Timing | None = None, **more: Any
+        self,
+        impl: str,
+        action: Action,
+        recipe: Recipe,
+        seed: int,
+        timing: Timing | None = None,
+        **more: Any,
     ) -> Job:
         implementation(impl, only_timed=bool(timing)).caveat(recipe)
         settings: dict[str, Any] = {
             "device": self.device,
-            "precision": self.options.precision,
-            "checkpoint_seconds": self.options.checkpoint_seconds,
+            "precision": self.request.precision,
+            "checkpoint_seconds": self.request.checkpoint_seconds,
             "train_split": self.splits["train"],
             "val_split": self.splits["val"],
             "imagenet": self._backbone_file(recipe.backbone),
-            "nproc": self.options.ranks,
+            "nproc": cluster.rank_count(self.request.nproc),
             "compiled": action == "train" and self.compiles(recipe),
-            "tensorboard": self.options.tensorboard,
+            "tensorboard": self.request.tensorboard,
         }
-        return Job(impl=impl, action=action, recipe=recipe, seed=seed, timing=timing, **settings | more)
+        return Job(
+            impl=impl, action=action, recipe=recipe, seed=seed, timing=timing, **settings | more
+        )
 
     def run(self, row_name: str, impl: str, seed: int) -> Run:
         """The run that answers a row, with those that it needs. Nothing is started."""
@@ -112,10 +140,14 @@ class Experiment:
             links["start_from"] = needs[-1].folder / WEIGHTS
         if row.proposals_from:
             rpn = self.run(row.proposals_from, impl, seed)
-            propose = self.job(impl, "propose", rpn.job.recipe, seed, start_from=rpn.folder / WEIGHTS)
+            propose = self.job(
+                impl, "propose", rpn.job.recipe, seed, start_from=rpn.folder / WEIGHTS
+            )
             needs.append(self._named(rpn.row, propose, [rpn]))
             links["proposals"] = needs[-1].folder
-        return self._named(row_name, self.job(impl, "train", self.catalog.recipe(row_name), seed, **links), needs)
+        return self._named(
+            row_name, self.job(impl, "train", self.catalog.recipe(row_name), seed, **links), needs
+        )
 
     def write_stand_in_proposals(self, recipe: Recipe, folder: Path) -> None:
         """Lets a Fast R-CNN be checked or timed without training an RPN first."""
@@ -126,7 +158,9 @@ class Experiment:
 
     def _named(self, row: str, job: Job, needs: Sequence[Run]) -> Run:
         # An RPN does not depend on the RoI settings, nor any run on where its weight file lies.
-        ignored: dict[str, Any] = {"backbone": {"weights"}} | ({} if job.recipe.has_roi_head else {"roi": True})
+        ignored: dict[str, Any] = {"backbone": {"weights"}} | (
+            {} if job.recipe.has_roi_head else {"roi": True}
+        )
         spec = digest(
             [
                 job.recipe.model_dump(mode="json", exclude=ignored, exclude_defaults=True),
@@ -138,5 +172,7 @@ class Experiment:
         )
         stem = f"{row}{'-proposals' * (job.action == 'propose')}-{job.impl}-seed{job.seed}-{spec}-"
         code = digest([self._code_digest(job.impl), [needed.code for needed in needs]])
-        code = next((name.removeprefix(stem) for name in self.options.resume if name.startswith(stem)), code)
+        code = next(
+            (name.removeprefix(stem) for name in self.request.resume if name.startswith(stem)), code
+        )
         return Run(row, job, self.out / "runs" / (stem + code), spec, code, tuple(needs))

@@ -12,24 +12,46 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from repro.catalog import Catalog
+from repro.backend.interface import Trace
 from repro.data.plan import Plan
-from repro.engine.side import Trace
 from repro.errors import UnsupportedError, listing
 from repro.harness.experiment import Experiment
-from repro.harness.options import Options
 from repro.report.finding import Finding
 from repro.report.grid import Grid
-from repro.runs.environment import describe_environment
+from repro.runs.environment import choose_device, describe_environment
 from repro.runs.implementations import implementation
 from repro.runs.job import TRACE
 from repro.runs.launcher import Launch, launch
 from repro.runs.scratch import scratch_folder
+from repro.settings.catalog import Catalog
+from repro.settings.request import Request
 
 TOLERANCE = 1e-4
 STAGES = (
-    *("image", "C2", "C3", "C4", "C5", "P2", "P3", "P4", "P5", "P6", "anchors", "labels", "targets", "RPN losses"),
-    *("proposals", "training proposals", "RoI labels", "RoI targets", "RoI levels", "pooled features"),
+    *(
+        "image",
+        "C2",
+        "C3",
+        "C4",
+        "C5",
+        "P2",
+        "P3",
+        "P4",
+        "P5",
+        "P6",
+        "anchors",
+        "labels",
+        "targets",
+        "RPN losses",
+    ),
+    *(
+        "proposals",
+        "training proposals",
+        "RoI labels",
+        "RoI targets",
+        "RoI levels",
+        "pooled features",
+    ),
     *("RoI losses", "detections", "gradients", "weights"),
 )
 EXACT = {"labels", "RoI labels", "RoI levels"}
@@ -37,7 +59,13 @@ BOX_SETS = {"proposals", "training proposals", "detections"}
 # Three steps of two groups pass through warm-up, momentum, accumulation and a decay of the rate.
 # An untrained head scores every class alike, so any score floor would leave no detection to compare.
 _SETTINGS = (
-    *("train.steps=3", "train.batch=4", "train.warmup_steps=2", "train.decay_at=[0.67]", "train.rate=0.002"),
+    *(
+        "train.steps=3",
+        "train.batch=4",
+        "train.warmup_steps=2",
+        "train.decay_at=[0.67]",
+        "train.rate=0.002",
+    ),
     *("input.train_images=32", "input.val_images=2", "roi.score_floor=0"),
 )
 
@@ -65,10 +93,17 @@ class Parity(NamedTuple):
     def verdict(self) -> str:
         if self.skipped:
             return f"Ours only. {self.skipped}"
-        return f"First difference: {self.first_failure.stage}." if self.first_failure else "Every stage agrees."
+        return (
+            f"First difference: {self.first_failure.stage}."
+            if self.first_failure
+            else "Every stage agrees."
+        )
 
     def as_grid(self) -> Grid:
-        lines = [[one.stage, f"{one.size:.1e}", f"DIFFERS ({one.part})" * (not one.passed)] for one in self.differences]
+        lines = [
+            [one.stage, f"{one.size:.1e}", f"DIFFERS ({one.part})" * (not one.passed)]
+            for one in self.differences
+        ]
         return Grid(f"Row {self.row}", ["stage", "difference", ""], [lines], [self.verdict], [1])
 
     def as_json(self) -> dict[str, Any]:
@@ -76,53 +111,76 @@ class Parity(NamedTuple):
             "row": self.row,
             "skipped": self.skipped or None,
             "first_difference": self.first_failure and self.first_failure.stage,
-            "stages": {one.stage: one.size if math.isfinite(one.size) else None for one in self.differences},
+            "stages": {
+                one.stage: one.size if math.isfinite(one.size) else None for one in self.differences
+            },
         }
 
 
 def choose_rows(catalog: Catalog, names: Sequence[str]) -> list[str]:
     """`all` is every distinct network; a bare letter is a row of Table 1."""
     if list(names) != ["all"]:
-        return [name if name in catalog.rows or f"1{name}" not in catalog.rows else f"1{name}" for name in names]
+        return [
+            name if name in catalog.rows or f"1{name}" not in catalog.rows else f"1{name}"
+            for name in names
+        ]
     rows = [
-        name for name in catalog.rows if catalog.recipe(name).backbone.depth != 101 or catalog.profile_name == "smoke"
+        name
+        for name in catalog.rows
+        if catalog.recipe(name).backbone.depth != 101 or catalog.profile_name == "smoke"
     ]
     return list({catalog.recipe(name): name for name in reversed(rows)}.values())[::-1]
 
 
-def report(options: Options, rows: Sequence[str]) -> Finding:
-    results = check_parity(options, rows)
-    failed = [f"row {one.row} first differs at {one.first_failure.stage}" for one in results if one.first_failure]
+def report(request: Request, rows: Sequence[str]) -> Finding:
+    results = check_parity(request, rows)
+    failed = [
+        f"row {one.row} first differs at {one.first_failure.stage}"
+        for one in results
+        if one.first_failure
+    ]
     agreeing = listing([one.row for one in results if not one.skipped], 40) or "none"
-    answer = "; ".join(failed) or f"every stage agrees with MMDetection within {TOLERANCE:g} (rows: {agreeing})"
-    catalog = options.catalog()
+    answer = (
+        "; ".join(failed)
+        or f"every stage agrees with MMDetection within {TOLERANCE:g} (rows: {agreeing})"
+    )
+    catalog = request.catalog()
     finding = Finding(
         topic="parity",
         answer=f"Recipe {catalog.recipe_name}, {catalog.profile_name} profile: {answer}.",
         passed=not failed,
         tables=[one.as_grid() for one in results],
         data=[one.as_json() for one in results],
-        environment=describe_environment(options.chosen_device()),
+        environment=describe_environment(choose_device(request.device, request.nproc)),
     )
-    finding.save(options.out or Path("outputs/parity"), f"parity-{catalog.recipe_name}-{catalog.profile_name}")
+    finding.save(
+        request.out or Path("outputs/parity"),
+        f"parity-{catalog.recipe_name}-{catalog.profile_name}",
+    )
     return finding
 
 
-def check_parity(options: Options, rows: Sequence[str]) -> list[Parity]:
+def check_parity(request: Request, rows: Sequence[str]) -> list[Parity]:
     implementation("mmdet").check_installed()
     with scratch_folder("parity") as scratch:
-        options = replace(options, overrides=[*_SETTINGS, *options.overrides], precision="fp64", out=scratch)
-        experiment = Experiment(options, rows)
+        request = replace(
+            request, overrides=[*_SETTINGS, *request.overrides], precision="fp64", out=scratch
+        )
+        experiment = Experiment(request, rows)
         return [_check_row(experiment, row) for row in rows]
 
 
 def _check_row(experiment: Experiment, row: str) -> Parity:
     recipe, folder = experiment.catalog.recipe(row), experiment.out / row
-    seed = max(range(8), key=lambda one: _kinds_of_flip(Plan(experiment.dataset.train, recipe, one)))
+    seed = max(
+        range(8), key=lambda one: _kinds_of_flip(Plan(experiment.dataset.train, recipe, one))
+    )
     proposals = folder if recipe.task == "fast" else None
     common: dict[str, Any] = {"proposals": proposals, "nproc": 1}
     try:
-        theirs = experiment.job("mmdet", "trace", recipe, seed, **common, replay=folder / "repro" / TRACE)
+        theirs = experiment.job(
+            "mmdet", "trace", recipe, seed, **common, replay=folder / "repro" / TRACE
+        )
     except UnsupportedError as error:
         return Parity(row, [], skipped=str(error))
     ours = experiment.job("repro", "trace", recipe, seed, **common)
@@ -130,7 +188,8 @@ def _check_row(experiment: Experiment, row: str) -> Parity:
         experiment.write_stand_in_proposals(recipe, folder)
 
     launches = [
-        Launch(f"row {row}, {implementation(job.impl).title}", job, folder / job.impl) for job in (ours, theirs)
+        Launch(f"row {row}, {implementation(job.impl).title}", job, folder / job.impl)
+        for job in (ours, theirs)
     ]
     for one, outcome in zip(launches, launch(launches), strict=True):
         outcome.check(one.label)
@@ -151,7 +210,11 @@ def compare(ours: Trace, theirs: Trace) -> list[Difference]:
     by_stage = defaultdict(list)
     for key in sorted(ours.keys() | theirs.keys()):
         stage, part = key.split("/", 1)
-        size = _difference(stage, ours[key], theirs[key]) if key in ours and key in theirs else math.inf
+        size = (
+            _difference(stage, ours[key], theirs[key])
+            if key in ours and key in theirs
+            else math.inf
+        )
         by_stage[stage].append(Difference(stage, math.inf if math.isnan(size) else size, part))
     return [max(by_stage[stage], key=lambda one: one.size) for stage in STAGES if stage in by_stage]
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from rich.progress import track
 
+from repro.backend.interface import Setup, load_into, set_kernel_rules
 from repro.data.geometry import canvas, place_boxes, resized
 from repro.data.images import place_image, read_image
 from repro.data.inspection import inspect_images
-from repro.data.split import Array, Detections, Found
+from repro.data.split import Array, Detections, ImageDetections
 from repro.engine.feed import on_device
 from repro.engine.loader import padded
 from repro.engine.predict import build_model, find
-from repro.engine.side import Setup, load_into, set_kernel_rules
 from repro.errors import InputError, listing
 from repro.files import write_text
 from repro.harness.single import checked_cards
@@ -41,52 +41,77 @@ class Predictor:
     ) -> None:
         self.card = checked_cards(Path(weights), Path(proposer) if proposer else None)[0]
         self.classes = self.card.classes if self.card.recipe.has_roi_head else ["object"]
-        self.setup = Setup(self.card.recipe, len(self.classes), device=choose_device(device), precision=precision)
+        self.setup = Setup(
+            self.card.recipe, len(self.classes), device=choose_device(device), precision=precision
+        )
         self.model = build_model(self.setup)
         load_into(self.model.state_dict(), Path(weights))
-        self.proposer = Predictor(proposer, device=device, precision=precision) if proposer else None
+        self.proposer = (
+            Predictor(proposer, device=device, precision=precision) if proposer else None
+        )
 
-    def __call__(self, image: str | Path | Array) -> Found:
+    def __call__(self, image: str | Path | Array) -> ImageDetections:
         pixels = image if isinstance(image, np.ndarray) else read_image(str(image))
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
-            raise InputError(f"Pixels must be uint8 of shape [H, W, 3], not {pixels.dtype} of shape {pixels.shape}.")
+            raise InputError(
+                f"Pixels must be uint8 of shape [H, W, 3], not {pixels.dtype} of shape {pixels.shape}."
+            )
         recipe, original = self.card.recipe, (pixels.shape[0], pixels.shape[1])
         size = resized(original, recipe.input)
         images = np.zeros((1, *canvas([size], recipe.input), 3), dtype=np.uint8)
         place_image(pixels, size, False, images[0])
-        batch, count = Batch(torch.from_numpy(images), torch.tensor([size])), recipe.rpn.test_proposals
+        batch, count = (
+            Batch(torch.from_numpy(images), torch.tensor([size])),
+            recipe.rpn.test_proposals,
+        )
         if self.proposer:
             proposals = place_boxes(self.proposer(pixels).boxes[:count], original, size, flip=False)
             batch = batch._replace(proposals=padded(proposals, count)[None])
-        return find(self.model, self.setup, on_device(batch, self.setup.device), iter([original]), False)[0]
+        return find(
+            self.model, self.setup, on_device(batch, self.setup.device), iter([original]), False
+        )[0]
 
 
-def predict_folder(predictor: Predictor, images: Path, out: Path, least_drawn: float | None) -> list[dict[str, Any]]:
+def predict_folder(
+    predictor: Predictor, images: Path, out: Path, least_drawn: float | None
+) -> list[dict[str, Any]]:
     """Write `results.json` to `out`, and unless `least_drawn` is None, pictures of the boxes that score that much."""
     set_kernel_rules(predictor.setup)
     root = images if images.is_dir() else images.parent
     pictures = out.resolve() / "pictures"
     if root.resolve().is_relative_to(pictures):
-        raise InputError(f"The images lie in {pictures}, where the pictures would go. Choose another --out.")
+        raise InputError(
+            f"The images lie in {pictures}, where the pictures would go. Choose another --out."
+        )
     files = sorted(_image_files(images, pictures)) if images.is_dir() else [images]
     if not files:
         raise InputError(f"{images} holds no image ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     faults = inspect_images(np.array(list(map(str, files)))).fault
-    if problems := [f"\n  {file}: {fault}" for file, fault in zip(files, faults, strict=True) if fault]:
+    if problems := [
+        f"\n  {file}: {fault}" for file, fault in zip(files, faults, strict=True) if fault
+    ]:
         raise InputError(f"{len(problems)} images cannot be used:{listing(problems, 20)}")
 
     names, found = [file.relative_to(root).as_posix() for file in files], []
-    for name in track(names, "Predicting", console=messages, transient=True, disable=not messages.is_terminal):
+    for name in track(
+        names, "Predicting", console=messages, transient=True, disable=not messages.is_terminal
+    ):
         pixels = read_image(str(root / name))
         found.append(predictor(pixels))
         if least_drawn is not None:
-            save_picture(pictures / f"{name}.jpg", pixels, found[-1], predictor.classes, least_drawn)
+            save_picture(
+                pictures / f"{name}.jpg", pixels, found[-1], predictor.classes, least_drawn
+            )
 
     detections = Detections.collect(found)
     # COCO names an image by its number, so such a name is the id. Any other image is known by its path.
     stems = [Path(name).stem for name in names]
-    numbered = all(stem.isdecimal() for stem in stems) and len({int(stem) for stem in stems}) == len(stems)
-    ids = [json.dumps(int(stem) if numbered else name) for stem, name in zip(stems, names, strict=True)]
+    numbered = all(stem.isdecimal() for stem in stems) and len(
+        {int(stem) for stem in stems}
+    ) == len(stems)
+    ids = [
+        json.dumps(int(stem) if numbered else name) for stem, name in zip(stems, names, strict=True)
+    ]
     results = detections.as_coco(ids, predictor.card.class_ids)
     for result, image, label in zip(results, detections.images, detections.labels, strict=True):
         result |= {"file_name": names[image], "category": predictor.classes[label]}

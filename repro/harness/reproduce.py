@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from repro.catalog import Catalog
 from repro.errors import InputError, RunError, UnsupportedError, unknown
 from repro.harness.executor import Executor
 from repro.harness.experiment import Experiment, Run
-from repro.harness.options import Options
 from repro.report.comparison import Cell, Comparison, Line
 from repro.report.tables import write_tables
 from repro.runs.implementations import IMPLEMENTATIONS, implementation
 from repro.runs.progress import messages
 from repro.runs.record import Record, read_record
+from repro.settings.catalog import Catalog
+from repro.settings.request import Request
 lazy from repro.report.page import write_report
 lazy from repro.report.plots import write_plots
 
@@ -32,10 +32,20 @@ class Reproduction(NamedTuple):
 
 def choose_rows(catalog: Catalog, names: Sequence[str], *, proposals: bool) -> list[str]:
     """Rows by name. Without its table's number, `c` means row c of Table 1, or of Tables 2 and 3."""
-    valid = [name for name, row in catalog.rows.items() if catalog.is_rpn(name) == proposals and row.table]
+    valid = [
+        name
+        for name, row in catalog.rows.items()
+        if catalog.is_rpn(name) == proposals and row.table
+    ]
     if not names:
-        usual = TABLE_1 if proposals else catalog.custom.detection_rows or catalog.base.detection_rows or []
-        return [name for name in usual if catalog.row(name).by_default or catalog.profile_name == "full"]
+        usual = (
+            TABLE_1
+            if proposals
+            else catalog.custom.detection_rows or catalog.base.detection_rows or []
+        )
+        return [
+            name for name in usual if catalog.row(name).by_default or catalog.profile_name == "full"
+        ]
     chosen: list[str] = []
     for name in names:
         meant = [row for row in valid if row in (name, f"1{name}", f"2{name}", f"3{name}")]
@@ -45,8 +55,10 @@ def choose_rows(catalog: Catalog, names: Sequence[str], *, proposals: bool) -> l
     return sorted(dict.fromkeys(chosen), key=lambda row: row not in ("1c", "2c"))
 
 
-def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds: int) -> Reproduction:
-    experiment = Experiment(options, rows)
+def reproduce(
+    request: Request, rows: Sequence[str], impls: Sequence[str], seeds: int
+) -> Reproduction:
+    experiment = Experiment(request, rows)
     wanted: list[tuple[str, Run]] = []
     for row in rows:
         for seed in range(seeds):
@@ -62,18 +74,24 @@ def reproduce(options: Options, rows: Sequence[str], impls: Sequence[str], seeds
         executor.announce([run for _, run in wanted])
         compare = partial(_compare, executor, asked=rows, seeds=seeds)
         failures = _complete_all(executor, wanted, compare)
-        tables = {table: compare(table) for table in dict.fromkeys(map(experiment.catalog.table_of, rows))}
+        tables = {
+            table: compare(table) for table in dict.fromkeys(map(experiment.catalog.table_of, rows))
+        }
     results = [
         _result(tables[experiment.catalog.table_of(row)], row, run, record)
         for row, run in wanted
         if (record := run.finished())
     ]
     comparisons = list(tables.values())
-    return Reproduction(comparisons, results, failures, _write_everything(comparisons, experiment.out))
+    return Reproduction(
+        comparisons, results, failures, _write_everything(comparisons, experiment.out)
+    )
 
 
 def _complete_all(
-    executor: Executor, wanted: Sequence[tuple[str, Run]], compare: Callable[[int | str], Comparison]
+    executor: Executor,
+    wanted: Sequence[tuple[str, Run]],
+    compare: Callable[[int | str], Comparison],
 ) -> list[str]:
     """Keeps the tables and plots up to date on the way, and returns the failures."""
     experiment, failures, plotted = executor.experiment, [], time.monotonic()
@@ -94,7 +112,12 @@ def _complete_all(
 
 def _result(comparison: Comparison, row: str, run: Run, record: Record) -> dict[str, Any]:
     assert record.summary is not None
-    identity = {"table": comparison.table, "row": comparison.short(row), "impl": record.impl, "seed": record.seed}
+    identity = {
+        "table": comparison.table,
+        "row": comparison.short(row),
+        "impl": record.impl,
+        "seed": record.seed,
+    }
     scores = {metric: record.summary.scores[metric] for metric in comparison.metrics}
     return identity | scores | {"data": record.context.data, "run": str(run.folder)}
 
@@ -119,7 +142,9 @@ def _cell(executor: Executor, row: str, impl: str, asked: bool, seeds: int) -> C
     try:
         cell = Cell(caveat=implementation(impl).caveat(experiment.catalog.recipe(row)))
         # Naming a run needs its ImageNet weights, and a row that was never started is not worth a download.
-        started = any(experiment.out.glob(f"runs/{experiment.catalog.row(row).same_as or row}-{impl}-*"))
+        started = any(
+            experiment.out.glob(f"runs/{experiment.catalog.row(row).same_as or row}-{impl}-*")
+        )
         runs = [experiment.run(row, impl, seed) for seed in range(seeds)] if started else []
     except UnsupportedError:
         return Cell(absence="ours only")
@@ -127,8 +152,12 @@ def _cell(executor: Executor, row: str, impl: str, asked: bool, seeds: int) -> C
         if asked:
             raise
         return Cell()  # the user's settings need not suit the rows that they left out
-    cell.runs = {run.job.seed: (executor.complete(run), run.folder) for run in runs if run.finished()}
-    cell.note_failures([run.job.seed for run in runs if run.job.seed not in cell.runs and read_record(run.folder)])
+    cell.runs = {
+        run.job.seed: (executor.complete(run), run.folder) for run in runs if run.finished()
+    }
+    cell.note_failures(
+        [run.job.seed for run in runs if run.job.seed not in cell.runs and read_record(run.folder)]
+    )
     return cell
 
 
@@ -136,4 +165,6 @@ def _write_everything(comparisons: Sequence[Comparison], folder: Path) -> Path:
 
     for comparison in comparisons:
         write_tables(comparison, folder)
-    return write_report(folder, plotted={one.contents: write_plots(one, folder) for one in comparisons})
+    return write_report(
+        folder, plotted={one.contents: write_plots(one, folder) for one in comparisons}
+    )

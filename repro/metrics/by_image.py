@@ -26,7 +26,9 @@ class _Ranking(NamedTuple):
 def weighted_recall(truth: Split, proposals: Detections) -> Weighted:
     """AR1000."""
     objects, iou = BestPairRecall(truth, proposals).matched(1000, ~truth.crowd)
-    hits = np.bincount(truth.images[objects], (iou[:, None] >= IOU_THRESHOLDS).mean(axis=1), len(truth))
+    hits = np.bincount(
+        truth.images[objects], (iou[:, None] >= IOU_THRESHOLDS).mean(axis=1), len(truth)
+    )
     counts = np.bincount(truth.images[~truth.crowd], minlength=len(truth))
     return lambda weights: 100 * (weights @ hits) / np.maximum(weights @ counts, 1)
 
@@ -38,10 +40,18 @@ def weighted_precision(truth: Split, detections: Detections) -> Weighted:
     def average_precision(weights: Array) -> Array:
         total, classes = np.zeros(len(weights)), np.zeros(len(weights))
         for ranking in rankings:
-            objects, own = weights[:, ranking.objects].sum(axis=1), weights.take(ranking.images, axis=1)
+            objects, own = (
+                weights[:, ranking.objects].sum(axis=1),
+                weights.take(ranking.images, axis=1),
+            )
             seen = own.cumsum(axis=1, dtype=own.dtype)
-            needed = np.stack([np.searchsorted(np.arange(n + 1) / max(n, 1), _RECALL_STEPS) for n in objects])
-            areas = [_area(own, seen, *one, needed) for one in zip(ranking.hits, ranking.ignored, strict=True)]
+            needed = np.stack(
+                [np.searchsorted(np.arange(n + 1) / max(n, 1), _RECALL_STEPS) for n in objects]
+            )
+            areas = [
+                _area(own, seen, *one, needed)
+                for one in zip(ranking.hits, ranking.ignored, strict=True)
+            ]
             total, classes = total + np.mean(areas, axis=0), classes + (objects > 0)
         return 100 * total / np.maximum(classes, 1)
 
@@ -63,10 +73,13 @@ def _area(weights: Array, seen: Array, hits: Array, ignored: Array, needed: Arra
     `weights` and their running sums `seen` are [B, D]. `needed` [B, 101] is how many objects each step of recall takes.
     """
     found, skipped = (
-        np.cumulative_sum(weights.take(some, axis=1), axis=1, include_initial=True) for some in (hits, ignored)
+        np.cumulative_sum(weights.take(some, axis=1), axis=1, include_initial=True)
+        for some in (hits, ignored)
     )
     counted = seen.take(hits, axis=1) - skipped.take(np.searchsorted(ignored, hits), axis=1)
-    precision = np.zeros((len(weights), len(hits) + 2))  # with a place before the first hit and one after the last
+    precision = np.zeros(
+        (len(weights), len(hits) + 2)
+    )  # with a place before the first hit and one after the last
     precision[:, 1:-1] = found[:, 1:] / np.maximum(counted, 1)
     envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
     reached = np.stack([own.searchsorted(steps) for own, steps in zip(found, needed, strict=True)])
@@ -76,13 +89,22 @@ def _area(weights: Array, seen: Array, hits: Array, ignored: Array, needed: Arra
 def _rankings(truth: Split, detections: Detections) -> Iterator[_Ranking]:
     groups = detections.images * len(truth.classes) + detections.labels
     order = np.argsort(groups, kind="stable")
-    counted = np.sort(order[np.arange(len(order)) - np.searchsorted(groups[order], groups[order]) < DETECTIONS_CAP])
+    counted = np.sort(
+        order[
+            np.arange(len(order)) - np.searchsorted(groups[order], groups[order]) < DETECTIONS_CAP
+        ]
+    )
     matched, ignored = _matches(truth, detections := detections.subset(counted))
     for label in np.unique(truth.labels[~truth.crowd]):  # a class with no object has no AP
         own = np.flatnonzero(detections.labels == label)
         own = own[np.argsort(-detections.scores[own], kind="stable")]
         hits, skipped = ([*map(np.flatnonzero, one[own].T)] for one in (matched, ignored))
-        yield _Ranking(detections.images[own], hits, skipped, truth.images[(truth.labels == label) & ~truth.crowd])
+        yield _Ranking(
+            detections.images[own],
+            hits,
+            skipped,
+            truth.images[(truth.labels == label) & ~truth.crowd],
+        )
 
 
 def _matches(truth: Split, detections: Detections) -> tuple[Array, Array]:
@@ -91,16 +113,26 @@ def _matches(truth: Split, detections: Detections) -> tuple[Array, Array]:
     near = np.zeros(len(detections.scores), dtype=bool)
     for boxes, iou, same_class in _overlaps(truth, detections, truth.crowd):
         near[boxes] = (same_class & (iou >= 0.99 * IOU_THRESHOLDS[0])).any(axis=1)
-    evaluation = evaluated(truth, detections.subset(near), [DETECTIONS_CAP], "hotcoco", by_class=True, by_size=False)
-    positions, (matched, ignored) = np.flatnonzero(near), np.zeros((2, len(near), len(IOU_THRESHOLDS)), dtype=bool)
+    evaluation = evaluated(
+        truth, detections.subset(near), [DETECTIONS_CAP], "hotcoco", by_class=True, by_size=False
+    )
+    positions, (matched, ignored) = (
+        np.flatnonzero(near),
+        np.zeros((2, len(near), len(IOU_THRESHOLDS)), dtype=bool),
+    )
     for one in evaluation.evalImgs:
         if one and one["dtIds"]:
             own = positions[np.array(one["dtIds"]) - 1]
-            matched[own], ignored[own] = np.transpose(one["dtMatches"]), np.transpose(one["dtIgnore"])
+            matched[own], ignored[own] = (
+                np.transpose(one["dtMatches"]),
+                np.transpose(one["dtIgnore"]),
+            )
     return matched & ~ignored, ignored
 
 
-def _overlaps(truth: Split, found: Detections, crowd: Array) -> Iterator[tuple[slice, Array, Array]]:
+def _overlaps(
+    truth: Split, found: Detections, crowd: Array
+) -> Iterator[tuple[slice, Array, Array]]:
     """For each image with both: its R boxes, their IoU with its objects [R, G], and whether their classes agree."""
     starts = np.searchsorted(found.images, np.arange(len(truth) + 1))
     for image in np.intersect1d(truth.images, np.flatnonzero(np.diff(starts))):

@@ -23,11 +23,17 @@ class Precision:
     def __init__(self, truth: Split, detections: Detections, scorer: Scorer = "hotcoco") -> None:
         self.classes: list[str] = truth.classes.tolist()
         # [IoU thresholds, recall steps, classes, sizes, caps], and the same without recall steps
-        self.precision, self.recall = _accumulate(truth, detections, [1, 10, DETECTIONS_CAP], scorer, by_class=True)
+        self.precision, self.recall = _accumulate(
+            truth, detections, [1, 10, DETECTIONS_CAP], scorer, by_class=True
+        )
 
     def scores(self) -> Scores:
         """COCO's twelve statistics, in its order."""
-        precision, recall, sizes = (self.precision[..., -1], self.recall, list(enumerate(SIZE_BUCKETS, start=1)))
+        precision, recall, sizes = (
+            self.precision[..., -1],
+            self.recall,
+            list(enumerate(SIZE_BUCKETS, start=1)),
+        )
         return {
             "AP": _mean(precision[..., 0]),
             "AP50": _mean(precision[0, ..., 0]),
@@ -38,7 +44,10 @@ class Precision:
         }
 
     def per_class(self) -> list[tuple[str, float | None]]:
-        return [(name, _mean(self.precision[:, :, index, 0, -1])) for index, name in enumerate(self.classes)]
+        return [
+            (name, _mean(self.precision[:, :, index, 0, -1]))
+            for index, name in enumerate(self.classes)
+        ]
 
     def curve(self, threshold: int) -> list[float]:
         """Precision in points, averaged over classes, at recall 0, 0.01, ... 1 for one of the IoU thresholds."""
@@ -48,7 +57,10 @@ class Precision:
 def coco_recall(truth: Split, proposals: Detections, scorer: Scorer = "hotcoco") -> Scores:
     """Proposal AR with COCO's matching: from the best score down, each proposal takes its best free object."""
     recall = _accumulate(truth, proposals, [100, 1000], scorer, by_class=False)[1]
-    by_size = {f"AR1000{size}": _mean(recall[..., index, 1]) for index, size in enumerate(SIZE_BUCKETS, start=1)}
+    by_size = {
+        f"AR1000{size}": _mean(recall[..., index, 1])
+        for index, size in enumerate(SIZE_BUCKETS, start=1)
+    }
     return {"AR100": _mean(recall[..., 0, 0]), "AR1000": _mean(recall[..., 0, 1]), **by_size}
 
 
@@ -58,21 +70,42 @@ def _mean(values: Array) -> float | None:
 
 
 def evaluated(
-    truth: Split, detections: Detections, caps: list[int], scorer: Scorer, *, by_class: bool, by_size: bool = True
+    truth: Split,
+    detections: Detections,
+    caps: list[int],
+    scorer: Scorer,
+    *,
+    by_class: bool,
+    by_size: bool = True,
 ) -> Any:
     """The library's evaluator, with every image matched."""
     # Everything is renumbered from 1: the evaluators read id 0 as "no match", and pass ids through floats.
-    images = [{"id": image + 1, "height": h, "width": w} for image, (h, w) in enumerate(truth.sizes.tolist())]
-    categories = [{"id": k + 1, "name": str(k)} for k in range(len(truth.classes) if by_class else 1)]
+    images = [
+        {"id": image + 1, "height": h, "width": w}
+        for image, (h, w) in enumerate(truth.sizes.tolist())
+    ]
+    categories = [
+        {"id": k + 1, "name": str(k)} for k in range(len(truth.classes) if by_class else 1)
+    ]
     objects = truth.images + 1, truth.labels * by_class + 1, truth.xywh, truth.areas, truth.crowd
     rows = np.column_stack(
-        [detections.images + 1, detections.xywh, detections.scores, detections.labels * by_class + 1]
+        [
+            detections.images + 1,
+            detections.xywh,
+            detections.scores,
+            detections.labels * by_class + 1,
+        ]
     )
     with redirect_stdout(io.StringIO()):
-        evaluation = (_hotcoco if scorer == "hotcoco" else _pycocotools)(images, categories, objects, rows)
+        evaluation = (_hotcoco if scorer == "hotcoco" else _pycocotools)(
+            images, categories, objects, rows
+        )
         evaluation.params.maxDets = caps
         if not by_size:
-            evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
+            evaluation.params.areaRng, evaluation.params.areaRngLbl = (
+                evaluation.params.areaRng[:1],
+                ["all"],
+            )
         evaluation.evaluate()
     return evaluation
 
@@ -87,13 +120,19 @@ def _accumulate(
     return np.asarray(statistics["precision"]), np.asarray(statistics["recall"])
 
 
-def _hotcoco(images: list[Any], categories: list[Any], objects: tuple[Array, ...], rows: Array) -> Any:
+def _hotcoco(
+    images: list[Any], categories: list[Any], objects: tuple[Array, ...], rows: Array
+) -> Any:
     owners, labels, boxes, areas, crowd = objects
-    truth = hotcoco.COCO.from_arrays(images, categories, owners, labels, boxes, area=areas, iscrowd=crowd)
+    truth = hotcoco.COCO.from_arrays(
+        images, categories, owners, labels, boxes, area=areas, iscrowd=crowd
+    )
     return hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
 
 
-def _pycocotools(images: list[Any], categories: list[Any], objects: tuple[Array, ...], rows: Array) -> Any:
+def _pycocotools(
+    images: list[Any], categories: list[Any], objects: tuple[Array, ...], rows: Array
+) -> Any:
 
     keys, truth = ("id", "image_id", "category_id", "bbox", "area", "iscrowd"), COCO()
     columns = zip(itertools.count(1), *(column.tolist() for column in objects))

@@ -10,7 +10,7 @@ from repro.data.geometry import Size, canvas, place_boxes, resized, round_up
 from repro.data.split import Array, Split
 from repro.model.anchors import AnchorGrid
 from repro.model.matching import Nearest, match_anchors
-from repro.recipe import Input, Recipe
+from repro.settings.recipe import Input, Recipe
 
 _IMAGES_AT_ONCE = 128  # keeps the work in the cache
 
@@ -38,7 +38,9 @@ def place_objects(split: Split, settings: Input) -> Placed:
     images, boxes = split.images[objects], split.corners(objects)
     originals, kind = np.unique(split.sizes, axis=0, return_inverse=True)
     sizes = [resized(original, settings) for original in originals.tolist()]
-    for own, original, size in zip(_grouped(kind[images], len(sizes)), originals.tolist(), sizes, strict=True):
+    for own, original, size in zip(
+        _grouped(kind[images], len(sizes)), originals.tolist(), sizes, strict=True
+    ):
         boxes[own] = place_boxes(boxes[own], original, size, flip=False)
     return Placed(objects, images, boxes, np.array(sizes)[kind])
 
@@ -54,9 +56,13 @@ def cover(placed: Placed, recipe: Recipe) -> Coverage:
         for some in np.split(objects, firsts[_IMAGES_AT_ONCE::_IMAGES_AT_ONCE]):
             matches = match_anchors(grid, placed.boxes[some], recipe.rpn, placed.images[some])
             result.best_iou[some] = matches.best_iou
-            result.best_level[some] = Nearest(grid, placed.boxes[some]).iou().max(axis=2).argmax(axis=1)
+            result.best_level[some] = (
+                Nearest(grid, placed.boxes[some]).iou().max(axis=2).argmax(axis=1)
+            )
             result.positives[some] = np.bincount(matches.objects, minlength=len(some))
-            result.positives_by_level[:] += np.bincount(grid.places(matches.positives % len(grid)).level, None, levels)
+            result.positives_by_level[:] += np.bincount(
+                grid.places(matches.positives % len(grid)).level, None, levels
+            )
     return result
 
 
@@ -72,13 +78,17 @@ def _by_grid(placed: Placed, recipe: Recipe) -> Iterator[tuple[AnchorGrid, Array
     kind = np.zeros(len(placed.sizes), dtype=np.int64)
     for number, own in enumerate(images.values()):
         kind[own] = number
-    for (size, own), objects in zip(images.items(), _grouped(kind[placed.images], len(images)), strict=True):
+    for (size, own), objects in zip(
+        images.items(), _grouped(kind[placed.images], len(images)), strict=True
+    ):
         yield grid_for(size, recipe), placed.sizes[own], objects
 
 
 def _grouped(kinds: Array, count: int) -> list[Array]:
     """The positions that hold each of `count` kinds, rising."""
-    return np.split(np.argsort(kinds, kind="stable"), np.bincount(kinds, minlength=count).cumsum()[:-1])
+    return np.split(
+        np.argsort(kinds, kind="stable"), np.bincount(kinds, minlength=count).cumsum()[:-1]
+    )
 
 
 def _inside(grid: AnchorGrid, sizes: Array) -> Array:

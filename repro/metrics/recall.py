@@ -14,7 +14,11 @@ from repro.data.split import Array, Detections, Split
 Scores = dict[str, float | None]  # in points; None where no object falls in a bucket
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
-SIZE_BUCKETS = {"s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10)}  # both ends included, as in COCO
+SIZE_BUCKETS = {
+    "s": (0, 32**2),
+    "m": (32**2, 96**2),
+    "l": (96**2, 1e10),
+}  # both ends included, as in COCO
 PROPOSAL_COUNTS = (10, 30, 100, 300, 1000)
 
 
@@ -51,12 +55,19 @@ class BestPairRecall:
     def matched(self, count: int, wanted: Array) -> tuple[Array, Array]:
         """Those of the `wanted` objects that get one of their image's best `count` proposals, and at what IoU."""
         iou, object_, proposal, rank = self.pairs
-        left, taken = np.flatnonzero(wanted[object_] & (rank < count)), [np.zeros(0, dtype=np.int64)]
+        left, taken = (
+            np.flatnonzero(wanted[object_] & (rank < count)),
+            [np.zeros(0, dtype=np.int64)],
+        )
         # A pair that is the best left for both its object and its proposal would be taken in its turn.
         while len(left):
-            of_object, of_proposal = [np.unique(side[left], return_index=True)[1] for side in (object_, proposal)]
+            of_object, of_proposal = [
+                np.unique(side[left], return_index=True)[1] for side in (object_, proposal)
+            ]
             taken.append(left[np.intersect1d(of_object, of_proposal, assume_unique=True)])
-            spent = [np.isin(side[left], side[taken[-1]], kind="table") for side in (object_, proposal)]
+            spent = [
+                np.isin(side[left], side[taken[-1]], kind="table") for side in (object_, proposal)
+            ]
             left = left[~(spent[0] | spent[1])]
         return object_[np.concatenate(taken)], iou[np.concatenate(taken)]
 

@@ -19,7 +19,9 @@ class Change(NamedTuple):
     mean: float
     low: float  # the ends of its interval
     high: float
-    visible_drop: float  # the smallest that would put the whole interval below zero four times in five
+    visible_drop: (
+        float  # the smallest that would put the whole interval below zero four times in five
+    )
     more_seeds: int | None = None  # that would probably settle an inconclusive verdict
 
     def verdict(self, margin: float) -> Verdict:

@@ -21,7 +21,9 @@ def scorer_version(scorer: Scorer) -> str:
     return f"{scorer}-{source_digest(Path(__file__).parent)}"
 
 
-def summarise(truth: Split, found: Detections, *, proposals: bool, scorer: Scorer = "hotcoco") -> Summary:
+def summarise(
+    truth: Split, found: Detections, *, proposals: bool, scorer: Scorer = "hotcoco"
+) -> Summary:
     if proposals:
         recall = BestPairRecall(truth, found)
         by_count = [recall.average(count) or 0.0 for count in PROPOSAL_COUNTS]
@@ -30,5 +32,8 @@ def summarise(truth: Split, found: Detections, *, proposals: bool, scorer: Score
     precision = Precision(truth, found, scorer)
     curves = {"precision_at_50": precision.curve(0), "precision_at_75": precision.curve(5)}
     return Summary(
-        scores=precision.scores(), curves=curves, per_class=precision.per_class(), scorer=scorer_version(scorer)
+        scores=precision.scores(),
+        curves=curves,
+        per_class=precision.per_class(),
+        scorer=scorer_version(scorer),
     )

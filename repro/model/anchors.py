@@ -6,7 +6,7 @@ import numpy as np
 
 from repro.data.geometry import Size
 from repro.data.split import Array
-from repro.recipe import Recipe
+from repro.settings.recipe import Recipe
 
 
 class Places(NamedTuple):
@@ -21,7 +21,10 @@ class Places(NamedTuple):
 def cell_anchors(recipe: Recipe, level: int) -> Array:
     """[A, 4] The anchors of a level's first cell, ratio by ratio."""
     settings, stride = recipe.anchors, 2**level
-    sizes, ratios = (np.array(values, dtype=np.float32) for values in (recipe.anchor_sizes(level), settings.ratios))
+    sizes, ratios = (
+        np.array(values, dtype=np.float32)
+        for values in (recipe.anchor_sizes(level), settings.ratios)
+    )
     widths, heights = 1 / np.sqrt(ratios), np.sqrt(ratios)
     if settings.convention == "caffe":  # whole pixels at the size of one cell, the width first
         widths = np.round(stride * widths).clip(min=1) / stride
@@ -38,13 +41,19 @@ class AnchorGrid:
 
     def __init__(self, recipe: Recipe, size: Size, canvas: Size | None = None) -> None:
         self.levels = recipe.rpn.levels
-        self.first_cell = np.stack([cell_anchors(recipe, level) for level in self.levels])  # [levels, A, 4]
+        self.first_cell = np.stack(
+            [cell_anchors(recipe, level) for level in self.levels]
+        )  # [levels, A, 4]
         self.per_cell = self.first_cell.shape[1]
         strides = 2 ** np.array(self.levels)
         self.rows, self.columns = (-(-side // strides) for side in size)
         self.starts = np.concatenate([[0], np.cumsum(self.rows * self.columns * self.per_cell)])
-        self.steps = np.stack([strides, strides], axis=1)  # [levels, 2] from one cell to the next, as (x, y)
-        if recipe.anchors.convention == "torchvision":  # it divides the canvas by the size of the map
+        self.steps = np.stack(
+            [strides, strides], axis=1
+        )  # [levels, 2] from one cell to the next, as (x, y)
+        if (
+            recipe.anchors.convention == "torchvision"
+        ):  # it divides the canvas by the size of the map
             padded = np.array(canvas or size)[::-1]
             self.steps = padded // -(-padded // self.steps)
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from repro.model.convolution import conv2d, max_pool
-from repro.recipe import Backbone
+from repro.kernels.convolution import conv2d, max_pool
+from repro.settings.recipe import Backbone
 
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 
@@ -48,7 +48,9 @@ class Block(nn.Module):
                 _conv(narrow, narrow, 3, second),
                 _conv(narrow, outputs, 1),
             ]
-        self.branch = [(conv, FrozenNorm(conv.out_channels, settings.train_norms)) for conv in convs]
+        self.branch = [
+            (conv, FrozenNorm(conv.out_channels, settings.train_norms)) for conv in convs
+        ]
         for number, (conv, norm) in enumerate(self.branch, start=1):
             self.add_module(f"conv{number}", conv)
             self.add_module(f"bn{number}", norm)

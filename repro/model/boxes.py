@@ -16,7 +16,10 @@ def widened(values: Tensor) -> Tensor:
 
 def encode(references: Tensor, boxes: Tensor) -> Tensor:
     """[..., 4] The offsets (dx / w, dy / h, log w, log h) that take `references` to `boxes`."""
-    (from_centre, from_side), (to_centre, to_side) = _centre_and_side(references), _centre_and_side(boxes)
+    (from_centre, from_side), (to_centre, to_side) = (
+        _centre_and_side(references),
+        _centre_and_side(boxes),
+    )
     return torch.cat([(to_centre - from_centre) / from_side, (to_side / from_side).log()], dim=-1)
 
 
@@ -25,7 +28,11 @@ def decode(references: Tensor, offsets: Tensor, size: Tensor) -> Tensor:
     centre, side = _centre_and_side(references)
     centre = centre + offsets[..., :2] * side
     half = side * offsets[..., 2:].clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH).exp() / 2
-    return torch.cat([centre - half, centre + half], dim=-1).clamp(min=0).minimum(size.flip(-1).tile(2))
+    return (
+        torch.cat([centre - half, centre + half], dim=-1)
+        .clamp(min=0)
+        .minimum(size.flip(-1).tile(2))
+    )
 
 
 def present(boxes: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from repro.model.fpn import FPN
 from repro.model.patches import cut_patches
 from repro.model.roi_head import Objects, RoiHead
 from repro.model.rpn import RPN, AnchorSamples
-from repro.recipe import PIXEL_STATISTICS, Recipe
+from repro.settings.recipe import PIXEL_STATISTICS, Recipe
 
 
 class Batch(NamedTuple):
@@ -55,7 +55,9 @@ class Detector(nn.Module):
             proposals = self.rpn.propose(features, batch.sizes, for_training=True)[0].float()
         assert proposals is not None
         assert batch.objects is not None
-        return losses | self.roi_head.losses(features, self.roi_head.sample(proposals, batch.objects), batch.sizes)
+        return losses | self.roi_head.losses(
+            features, self.roi_head.sample(proposals, batch.objects), batch.sizes
+        )
 
     def predict(self, batch: Batch, for_training: bool = False) -> list[tuple[Tensor, ...]]:
         """Each image's boxes [D, 4], scores [D] and labels [D]. An RPN alone gives its proposals, and with
@@ -68,7 +70,10 @@ class Detector(nn.Module):
         if self.roi_head is not None:
             return self.roi_head.detect(features, proposals, batch.sizes)
         columns = proposals, scores, torch.zeros_like(scores, dtype=torch.long)
-        return [tuple(column[image, real] for column in columns) for image, real in enumerate(present(proposals))]
+        return [
+            tuple(column[image, real] for column in columns)
+            for image, real in enumerate(present(proposals))
+        ]
 
     def normalise(self, batch: Batch) -> Tensor:
         """[N, 3, H, W] channels-last, zero over the padding."""
@@ -77,12 +82,24 @@ class Detector(nn.Module):
         # Whole rows at a time: a CPU cannot vectorise over three channels.
         rows = pixels.flatten(2).to(self.pixel_mean.dtype)
         rows.sub_(self.pixel_mean.tile(width)).div_(self.pixel_deviation.tile(width))
-        rows.mul_((torch.arange(height, device=rows.device) < batch.sizes[:, :1]).to(rows)[:, :, None])
-        rows.mul_((torch.arange(3 * width, device=rows.device) < 3 * batch.sizes[:, 1:]).to(rows)[:, None])
+        rows.mul_(
+            (torch.arange(height, device=rows.device) < batch.sizes[:, :1]).to(rows)[:, :, None]
+        )
+        rows.mul_(
+            (torch.arange(3 * width, device=rows.device) < 3 * batch.sizes[:, 1:]).to(rows)[:, None]
+        )
         return rows.view(pixels.shape).permute(0, 3, 1, 2)
 
 
 def _pyramid(recipe: Recipe) -> FPN:
-    channels_in = {level: recipe.backbone.channels(level) for level in range(2, recipe.backbone_top + 1)}
+    channels_in = {
+        level: recipe.backbone.channels(level) for level in range(2, recipe.backbone_top + 1)
+    }
     settings = recipe.pyramid
-    return FPN(channels_in, settings.channels, recipe.levels, lateral=settings.lateral, top_down=settings.top_down)
+    return FPN(
+        channels_in,
+        settings.channels,
+        recipe.levels,
+        lateral=settings.lateral,
+        top_down=settings.top_down,
+    )

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.model.convolution import Conv, eager_on_cpu
+from repro.kernels.convolution import eager_on_cpu
+from repro.model.convolution import Conv
 from repro.model.patches import LazyMap, parents, take, whole
-from repro.recipe import TOP_LEVEL
+from repro.settings.recipe import TOP_LEVEL
 
 Maps = dict[int, Tensor]  # level -> [N, C, H, W]
 
@@ -41,7 +42,10 @@ class FPN(nn.Module):
     def forward(self, features: Maps) -> Maps:
         merged = self._merged(features, down_to=self.finest)
         pyramid = {int(level): conv(merged[int(level)]) for level, conv in self.output.items()}
-        return {k: pyramid[k] if k <= TOP_LEVEL else pyramid[TOP_LEVEL][..., ::2, ::2] for k in self.levels}
+        return {
+            k: pyramid[k] if k <= TOP_LEVEL else pyramid[TOP_LEVEL][..., ::2, ::2]
+            for k in self.levels
+        }
 
     def patches(self, features: Maps, cells: dict[int, Tensor]) -> dict[int, Tensor]:
         """What `cut_patches(self(features), cells)` gives, without computing the rest of the pyramid.
@@ -50,21 +54,35 @@ class FPN(nn.Module):
         """
         # With fixed shapes, the spare slots would outweigh the second saving.
         unbuilt = 2 if eager_on_cpu(features[self.finest]) else 1
-        merged = {level: whole(values) for level, values in self._merged(features, self.finest + unbuilt).items()}
+        merged = {
+            level: whole(values)
+            for level, values in self._merged(features, self.finest + unbuilt).items()
+        }
         for level in reversed(range(self.finest, min(self.finest + unbuilt, self.top + 1))):
             compute = partial(self._merged_at, level, features[level], merged.get(level + 1))
             merged[level] = LazyMap(features[level].shape[2:], compute)
-        pyramid = {k: LazyMap(merged[k].size, partial(self._output_at, k, merged[k])) for k in map(int, self.output)}
+        pyramid = {
+            k: LazyMap(merged[k].size, partial(self._output_at, k, merged[k]))
+            for k in map(int, self.output)
+        }
         return {
-            level: pyramid[min(level, TOP_LEVEL)].patches(centres, spacing=1 if level <= TOP_LEVEL else 2)
+            level: pyramid[min(level, TOP_LEVEL)].patches(
+                centres, spacing=1 if level <= TOP_LEVEL else 2
+            )
             for level, centres in cells.items()
         }
 
     def _output_at(self, level: int, merged: LazyMap, cells: Tensor) -> Tensor:
         return cast(Conv, self.output[str(level)]).at_cells(merged.patches(cells))
 
-    def _merged_at(self, level: int, feature: Tensor, coarser: LazyMap | None, cells: Tensor) -> Tensor:
-        terms = [coarser.read(parents(cells))] if coarser is not None and self._descends_to(level) else []
+    def _merged_at(
+        self, level: int, feature: Tensor, coarser: LazyMap | None, cells: Tensor
+    ) -> Tensor:
+        terms = (
+            [coarser.read(parents(cells))]
+            if coarser is not None and self._descends_to(level)
+            else []
+        )
         if str(level) in self.lateral:
             terms.append(cast(Conv, self.lateral[str(level)]).at_cells(take(feature, cells)))
         return reduce(torch.add, terms)
@@ -72,9 +90,13 @@ class FPN(nn.Module):
     def _merged(self, features: Maps, down_to: int) -> Maps:
         merged: Maps = {}
         for level in range(self.top, down_to - 1, -1):
-            terms = [self.lateral[str(level)](features[level])] if str(level) in self.lateral else []
+            terms = (
+                [self.lateral[str(level)](features[level])] if str(level) in self.lateral else []
+            )
             if self._descends_to(level):
-                terms.append(F.interpolate(merged[level + 1], features[level].shape[-2:], mode="nearest"))
+                terms.append(
+                    F.interpolate(merged[level + 1], features[level].shape[-2:], mode="nearest")
+                )
             merged[level] = reduce(Tensor.add_, terms)
         return merged
 

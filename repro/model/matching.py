@@ -12,7 +12,7 @@ import numpy as np
 
 from repro.data.split import Array
 from repro.model.anchors import AnchorGrid, Places
-from repro.recipe import Rpn
+from repro.settings.recipe import Rpn
 
 _SLACK = 0.01  # pixels; far above the float32 rounding of an anchor's corner
 _PAIRS_AT_ONCE = 1 << 16  # keeps the work in the cache, and bounds memory on crowded images
@@ -25,7 +25,9 @@ class Matches(NamedTuple):
     best_iou: Array  # [G] of each object with any anchor
 
 
-def match_anchors(grid: AnchorGrid, boxes: Array, settings: Rpn, images: Array | None = None) -> Matches:
+def match_anchors(
+    grid: AnchorGrid, boxes: Array, settings: Rpn, images: Array | None = None
+) -> Matches:
     """Label every anchor against the objects `boxes` [G, 4].
 
     With `images` [G], the objects lie in several images of one size, and only the positives are sought. Image i's
@@ -34,16 +36,23 @@ def match_anchors(grid: AnchorGrid, boxes: Array, settings: Rpn, images: Array |
     not_negative = np.zeros(len(grid), dtype=bool)
     best_iou = np.zeros(len(boxes), dtype=np.float32)
     if not len(boxes):
-        return Matches(not_negative, np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.int64), best_iou)
+        return Matches(
+            not_negative, np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.int64), best_iou
+        )
 
-    first, extent = _windows(grid, boxes, settings.negative_iou if images is None else settings.positive_iou)
+    first, extent = _windows(
+        grid, boxes, settings.negative_iou if images is None else settings.positive_iou
+    )
     batch_of_object = np.cumsum(extent.prod(axis=-1).sum(axis=(1, 2))) // _PAIRS_AT_ONCE
     cuts = [0, *np.flatnonzero(np.diff(batch_of_object)) + 1, len(boxes)]
     candidates = []
     for start, end in pairwise(cuts):
         objects, places = _cells_in(first[start:end], extent[start:end])
         objects += start
-        anchors, iou = grid.index(places), _paired_iou(boxes.take(objects, axis=0), grid.boxes(places))
+        anchors, iou = (
+            grid.index(places),
+            _paired_iou(boxes.take(objects, axis=0), grid.boxes(places)),
+        )
         np.maximum.at(best_iou, objects, iou)
         claimed = (iou == best_iou[objects]) & (iou >= settings.best_anchor_floor) & (iou > 0)
         if images is None:
@@ -55,21 +64,29 @@ def match_anchors(grid: AnchorGrid, boxes: Array, settings: Rpn, images: Array |
         priority = np.where(claimed[positive], 2.0 + objects[positive], iou[positive])
         candidates.append((anchors[positive], objects[positive], priority))
 
-    anchors, objects, priority = (np.concatenate(column) for column in zip(*candidates, strict=True))
+    anchors, objects, priority = (
+        np.concatenate(column) for column in zip(*candidates, strict=True)
+    )
     order = np.argsort(-priority, kind="stable")
     positives, winner = np.unique(anchors[order], return_index=True)
     return Matches(not_negative, positives, objects[order[winner]], best_iou)
 
 
-def sample_anchors(matches: Matches, settings: Rpn, rng: np.random.Generator) -> tuple[Array, Array]:
+def sample_anchors(
+    matches: Matches, settings: Rpn, rng: np.random.Generator
+) -> tuple[Array, Array]:
     """Draw positives up to their share, and fill up with negatives.
 
     Returns anchor numbers [S] and the object of each [S], -1 for a negative.
     """
-    chosen = rng.permutation(len(matches.positives))[: int(settings.samples * settings.positive_fraction)]
+    chosen = rng.permutation(len(matches.positives))[
+        : int(settings.samples * settings.positive_fraction)
+    ]
     wanted, total = settings.samples - len(chosen), len(matches.not_negative)
     # This many distinct anchors must include enough negatives, which saves listing them all.
-    drawn = rng.choice(total, min(total, wanted + int(np.count_nonzero(matches.not_negative))), replace=False)
+    drawn = rng.choice(
+        total, min(total, wanted + int(np.count_nonzero(matches.not_negative))), replace=False
+    )
     negatives = drawn[~matches.not_negative[drawn]][:wanted]
     anchors = np.concatenate([matches.positives[chosen], negatives])
     return anchors, np.concatenate([matches.objects[chosen], np.full(len(negatives), -1)])
@@ -80,16 +97,26 @@ class Nearest:
 
     def __init__(self, grid: AnchorGrid, boxes: Array) -> None:
         corners = boxes.T.astype(np.float64)[:, :, None, None]
-        anchors = np.ascontiguousarray(grid.first_cell.transpose(2, 0, 1), dtype=np.float64)[:, None]
+        anchors = np.ascontiguousarray(grid.first_cell.transpose(2, 0, 1), dtype=np.float64)[
+            :, None
+        ]
         object_side, anchor_side = corners[2:] - corners[:2], anchors[2:] - anchors[:2]
         self.step = grid.steps.T[:, None, :, None]
         self.last_cell = np.stack([grid.columns, grid.rows])[:, None, :, None] - 1
-        self.centre = (corners[:2] + corners[2:] - anchors[:2] - anchors[2:]) / (2 * self.step)  # in cells
+        self.centre = (corners[:2] + corners[2:] - anchors[:2] - anchors[2:]) / (
+            2 * self.step
+        )  # in cells
         # Along each axis the overlap falls with the distance between centres, and ends at `touching`.
         self.touching = (object_side + anchor_side) / 2
-        distance = np.abs(self.centre - np.clip(np.round(self.centre), 0, self.last_cell)) * self.step
-        self.overlap = np.minimum(np.minimum(object_side, anchor_side), self.touching - distance).clip(min=0)
-        self.areas = object_side[0] * object_side[1] + anchor_side[0] * anchor_side[1]  # [G, levels, A]
+        distance = (
+            np.abs(self.centre - np.clip(np.round(self.centre), 0, self.last_cell)) * self.step
+        )
+        self.overlap = np.minimum(
+            np.minimum(object_side, anchor_side), self.touching - distance
+        ).clip(min=0)
+        self.areas = (
+            object_side[0] * object_side[1] + anchor_side[0] * anchor_side[1]
+        )  # [G, levels, A]
 
     def iou(self, slack: float = 0) -> Array:
         """[G, levels, A] With every overlap taken to be `slack` pixels narrower."""
@@ -106,7 +133,9 @@ def _windows(grid: AnchorGrid, boxes: Array, threshold: float) -> tuple[Array, A
     least_iou = 0.999 * np.minimum(threshold, nearest.best_iou(_SLACK))[:, None, None]
     at_most = nearest.overlap + _SLACK
     least_overlap = nearest.areas * least_iou / (1 + least_iou) / at_most[::-1]
-    reach = np.where(least_overlap <= at_most, (nearest.touching - least_overlap + _SLACK) / nearest.step, -1)
+    reach = np.where(
+        least_overlap <= at_most, (nearest.touching - least_overlap + _SLACK) / nearest.step, -1
+    )
     first = np.maximum(np.ceil(nearest.centre - reach), 0).astype(np.int64)
     last = np.minimum(np.floor(nearest.centre + reach), nearest.last_cell).astype(np.int64)
     return np.moveaxis(first, 0, -1), np.moveaxis(np.maximum(last - first + 1, 0), 0, -1)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from repro.model.convolution import eager_on_cpu
+from repro.kernels.convolution import eager_on_cpu
 
 
 class LazyMap(NamedTuple):
@@ -19,14 +19,20 @@ class LazyMap(NamedTuple):
         """[..., C] at the cells [..., 3], and zero outside the map, where a convolution would read its padding."""
         (height, width), (image, row, column) = self.size, cells.unbind(-1)
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        if not eager_on_cpu(cells):  # shapes must stay fixed, so a cell is computed as often as it is read
+        if not eager_on_cpu(
+            cells
+        ):  # shapes must stay fixed, so a cell is computed as often as it is read
             values = self.compute((cells * inside[..., None]).flatten(0, -2))
             return values.unflatten(0, inside.shape) * inside[..., None]
 
-        numbers, position = (((image * height + row) * width + column) * inside).unique(return_inverse=True)
+        numbers, position = (((image * height + row) * width + column) * inside).unique(
+            return_inverse=True
+        )
         numbers = F.pad(numbers, (0, _slots(len(numbers)) - len(numbers)))
         distinct = numbers // (height * width), numbers // width % height, numbers % width
-        values = F.pad(self.compute(torch.stack(distinct, dim=1)), (0, 0, 0, 1))  # and a row of zeros
+        values = F.pad(
+            self.compute(torch.stack(distinct, dim=1)), (0, 0, 0, 1)
+        )  # and a row of zeros
         return F.embedding(position.where(inside, len(numbers)), values)
 
     def patches(self, cells: Tensor, spacing: int = 1) -> Tensor:
@@ -45,7 +51,9 @@ def whole(feature: Tensor) -> LazyMap:
 def take(feature: Tensor, cells: Tensor) -> Tensor:
     """[U, C] from `feature` [N, C, H, W], with no copy of it if it is channels-last."""
     (_, channels, height, width), (image, row, column) = feature.shape, cells.unbind(1)
-    return F.embedding((image * height + row) * width + column, feature.permute(0, 2, 3, 1).reshape(-1, channels))
+    return F.embedding(
+        (image * height + row) * width + column, feature.permute(0, 2, 3, 1).reshape(-1, channels)
+    )
 
 
 def parents(cells: Tensor) -> Tensor:

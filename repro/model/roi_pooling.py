@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align, roi_pool
 
-from repro.model import cpu_pooling
+from repro.kernels import sparse_pooling
+from repro.kernels.convolution import eager_on_cpu
 from repro.model.boxes import widened
-from repro.model.convolution import eager_on_cpu
-from repro.recipe import Recipe
+from repro.settings.recipe import Recipe
 
 _IMAGENET_SIDE = 224
 _NUDGE = 2.5e-7  # a side exactly on a boundary belongs to the coarser level, however its square root rounds
@@ -38,15 +38,21 @@ class RoiPooling(nn.Module):
         takes_maximum = self.settings.pooling == "max"
 
         if eager_on_cpu(boxes):
-            pool = cpu_pooling.roi_pool if takes_maximum else cpu_pooling.roi_align
-            parts = [pool(maps[k], images[levels == k], boxes[levels == k] / 2**k, side) for k in maps]
+            pool = sparse_pooling.roi_pool if takes_maximum else sparse_pooling.roi_align
+            parts = [
+                pool(maps[k], images[levels == k], boxes[levels == k] / 2**k, side) for k in maps
+            ]
             in_order = torch.cat(parts).index_select(0, levels.argsort(stable=True).argsort())
             return in_order.permute(0, 3, 1, 2)
 
         # To keep shapes fixed, every level gets every box. Those of other levels pool zeros, at almost no cost.
         parts = []
         for level, feature in maps.items():
-            rois = torch.cat([images[:, None], boxes.where((levels == level)[:, None], _NOWHERE)], dim=1)
+            rois = torch.cat(
+                [images[:, None], boxes.where((levels == level)[:, None], _NOWHERE)], dim=1
+            )
             arguments = feature, rois, side, 2.0**-level
-            parts.append(roi_pool(*arguments) if takes_maximum else roi_align(*arguments, aligned=True))
+            parts.append(
+                roi_pool(*arguments) if takes_maximum else roi_align(*arguments, aligned=True)
+            )
         return sum(parts[1:], parts[0])

@@ -10,8 +10,8 @@ import numpy as np
 from repro.data.split import Array, Split
 from repro.metrics.coverage import Coverage, Placed
 from repro.metrics.recall import SIZE_BUCKETS, Scores
-from repro.recipe import Recipe
 from repro.report.grid import Grid, spread
+from repro.settings.recipe import Recipe
 
 _SIZES = {"s": "small", "m": "medium", "l": "large"}
 _COLUMNS = {
@@ -39,7 +39,9 @@ class SetResult:
     split: Split
     placed: Placed
     coverage: Coverage
-    trained: dict[str, list[Scores]] = field(default_factory=dict)  # by implementation, one for each seed
+    trained: dict[str, list[Scores]] = field(
+        default_factory=dict
+    )  # by implementation, one for each seed
 
     def of_objects(self, chosen: Array | slice = slice(None)) -> dict[str, Any]:
         iou, positives = self.coverage.best_iou[chosen], self.coverage.positives[chosen]
@@ -51,21 +53,34 @@ class SetResult:
             "no_positive": 100 * (positives == 0),
             "positives_per_object": positives,
         }
-        return {"objects": len(iou)} | {key: float(one.mean()) if len(iou) else None for key, one in values.items()}
+        return {"objects": len(iou)} | {
+            key: float(one.mean()) if len(iou) else None for key, one in values.items()
+        }
 
     def of_anchors(self, levels: slice = slice(None)) -> dict[str, float]:
         anchors, crossing = (
-            int(one[levels].sum()) for one in (self.coverage.anchors_by_level, self.coverage.crossing_by_level)
+            int(one[levels].sum())
+            for one in (self.coverage.anchors_by_level, self.coverage.crossing_by_level)
         )
-        return {"anchors_per_image": anchors / len(self.split), "crossing_border": 100 * crossing / anchors}
+        return {
+            "anchors_per_image": anchors / len(self.split),
+            "crossing_border": 100 * crossing / anchors,
+        }
 
     def breakdowns(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        areas, labels = self.split.areas[self.placed.objects], self.split.labels[self.placed.objects]
+        areas, labels = (
+            self.split.areas[self.placed.objects],
+            self.split.labels[self.placed.objects],
+        )
         for size, (low, high) in SIZE_BUCKETS.items():
             yield "size", _SIZES[size], self.of_objects((areas >= low) & (areas <= high))
         for position, level in enumerate(self.recipe.rpn.levels):
             own = self.of_objects(self.coverage.best_level == position)
-            yield "level", self.level_name(level), own | self.of_anchors(slice(position, position + 1))
+            yield (
+                "level",
+                self.level_name(level),
+                own | self.of_anchors(slice(position, position + 1)),
+            )
         for label in np.unique(labels):
             yield "class", str(self.split.classes[label]), self.of_objects(labels == label)
 
@@ -86,10 +101,17 @@ def coverage_tables(results: Sequence[SetResult], title: str) -> list[Grid]:
     overall = [[one.name, *_cells(one.of_objects() | one.of_anchors())] for one in results]
     header = ["set", *(name for name, _ in _COLUMNS.values())]
     tables = [Grid(title, header, [overall], [method, _KEY], range(1, len(header)))]
-    notes = {"size": "By annotated area, as in COCO.", "level": "An object counts at the level of its best anchor."}
+    notes = {
+        "size": "By annotated area, as in COCO.",
+        "level": "An object counts at the level of its best anchor.",
+    }
     for kind, note in notes.items():
         sections = [
-            [[one.name, name, *_cells(numbers)] for own, name, numbers in one.breakdowns() if own == kind]
+            [
+                [one.name, name, *_cells(numbers)]
+                for own, name, numbers in one.breakdowns()
+                if own == kind
+            ]
             for one in results
         ]
         own_header = ["set", kind, *header[1:]][: len(sections[0][0])]
@@ -103,7 +125,10 @@ def csv_lines(results: Sequence[SetResult]) -> tuple[list[str], list[list[Any]]]
     lines = [
         [one.name, kind, name, *map(numbers.get, _COLUMNS)]
         for one in results
-        for kind, name, numbers in [("all", "", one.of_objects() | one.of_anchors()), *one.breakdowns()]
+        for kind, name, numbers in [
+            ("all", "", one.of_objects() | one.of_anchors()),
+            *one.breakdowns(),
+        ]
     ]
     return ["anchor_set", "by", "group", *_COLUMNS], lines
 
@@ -113,16 +138,36 @@ def _trained_table(results: Sequence[SetResult]) -> Grid:
     baselines: dict[str, list[float]] = {}
     for one in results:
         for impl, runs in one.trained.items():
-            recalls = [[score for run in runs if (score := run[name]) is not None] for name in ("AR100", "AR1000")]
-            gains = [own - first for own, first in zip(recalls[1], baselines.setdefault(impl, recalls[1]), strict=True)]
+            recalls = [
+                [score for run in runs if (score := run[name]) is not None]
+                for name in ("AR100", "AR1000")
+            ]
+            gains = [
+                own - first
+                for own, first in zip(
+                    recalls[1], baselines.setdefault(impl, recalls[1]), strict=True
+                )
+            ]
             gain = spread(gains, signed=True) if gains and baselines[impl] is not recalls[1] else ""
             coverage = f"{fmean(one.coverage.best_iou.tolist()):.3f}"
             lines.append([one.name, impl, coverage, *map(spread, recalls), gain, str(len(runs))])
-    header = ["set", "side", "mean best IoU", "AR100", "AR1000", "AR1000 less the first set's", "seeds"]
+    header = [
+        "set",
+        "side",
+        "mean best IoU",
+        "AR100",
+        "AR1000",
+        "AR1000 less the first set's",
+        "seeds",
+    ]
     train = results[0].recipe.train
     note = f"An RPN for each set, {train.steps} steps of {train.batch}, scored on the validation split."
     return Grid(
-        "Trained, measured", header, [lines], [note, "± is the standard deviation over seeds."], range(2, len(header))
+        "Trained, measured",
+        header,
+        [lines],
+        [note, "± is the standard deviation over seeds."],
+        range(2, len(header)),
     )
 
 

@@ -20,9 +20,13 @@ def distinct_lines(tables: Sequence[Comparison]) -> Lines:
 
 
 def agreement(lines: Lines) -> Iterator[str]:
-    judged = [(table, line, one) for table, line in lines if (one := table.agreement(line, "mmdet"))]
+    judged = [
+        (table, line, one) for table, line in lines if (one := table.agreement(line, "mmdet"))
+    ]
     apart = [
-        f"{line.row} on {table.context.data} ({one.difference:+.1f})" for table, line, one in judged if not one.holds
+        f"{line.row} on {table.context.data} ({one.difference:+.1f})"
+        for table, line, one in judged
+        if not one.holds
     ]
     if apart:
         yield f"In {len(judged) - len(apart)} of {len(judged)} rows. Ours differs from MMDetection in {listing(apart)}."
@@ -37,7 +41,9 @@ def agreement(lines: Lines) -> Iterator[str]:
 def distance(lines: Lines) -> Iterator[str]:
     comparable = False
     for impl, side in IMPLEMENTATIONS.items():
-        if gaps := [gap for table, line in lines if (gap := table.gap_to_published(line, impl)) is not None]:
+        if gaps := [
+            gap for table, line in lines if (gap := table.gap_to_published(line, impl)) is not None
+        ]:
             comparable, reached = True, sum(gap >= -SHORTFALL_ALLOWED for gap in gaps)
             span = f"from {min(gaps):+.1f} to {max(gaps):+.1f} points"
             yield f"For {side.title}: {reached} of {len(gaps)} rows reproduced, {span}."

@@ -35,7 +35,11 @@ class Cell:
             self.remark(f"seed {listing(seeds)} failed")
 
     def values(self, metric: str) -> dict[int, float]:
-        scores = {seed: record.summary.scores[metric] for seed, (record, _) in self.runs.items() if record.summary}
+        scores = {
+            seed: record.summary.scores[metric]
+            for seed, (record, _) in self.runs.items()
+            if record.summary
+        }
         return {seed: score for seed, score in scores.items() if score is not None}
 
     def mean(self, metric: str) -> float | None:
@@ -105,14 +109,24 @@ class Comparison:
         if not (gaps := [ours[seed] - theirs[seed] for seed in ours if seed in theirs]):
             return None
         error = statistics.stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0.0
-        return Agreement(statistics.fmean(gaps), max(0.5 if self.context.comparable else 2.0, 2 * error))
+        return Agreement(
+            statistics.fmean(gaps), max(0.5 if self.context.comparable else 2.0, 2 * error)
+        )
 
     def differs(self) -> bool:
-        found = (self.agreement(line, impl) for line in self.lines for impl in line.cells if impl != "repro")
+        found = (
+            self.agreement(line, impl)
+            for line in self.lines
+            for impl in line.cells
+            if impl != "repro"
+        )
         return any(agreement and not agreement.holds for agreement in found)
 
     def gap_to_published(self, line: Line, impl: str) -> float | None:
-        measured, published = line.cells[impl].mean(self.headline), self.published(line)[1].get(self.headline)
+        measured, published = (
+            line.cells[impl].mean(self.headline),
+            self.published(line)[1].get(self.headline),
+        )
         if not self.context.comparable or measured is None or published is None:
             return None
         return measured - published

@@ -38,7 +38,8 @@ class Finding(BaseModel, frozen=True):
                 save(figure, folder / file)
         write_text(folder / f"{name}.md", "\n".join(table.markdown() for table in self.tables))
         write_text(
-            folder / f"{name}{SUFFIX}", self.model_copy(update={"plots": plots}).model_dump_json(indent=1) + "\n"
+            folder / f"{name}{SUFFIX}",
+            self.model_copy(update={"plots": plots}).model_dump_json(indent=1) + "\n",
         )
 
     def show(self) -> None:

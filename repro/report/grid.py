@@ -14,8 +14,20 @@ from rich.text import Text
 
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "\n": " "},
+    **{
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "±": r"$\pm$",
+    },
+    **{
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "[": "{[}",
+        "]": "{]}",
+        "\n": " ",
+    },
 }
 
 
@@ -30,7 +42,9 @@ class Grid(NamedTuple):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for column, name in enumerate(self.header):
             is_number = column in self.numbers
-            table.add_column(name, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
+            table.add_column(
+                name, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
+            )
         for section in self.sections:
             for number, line in enumerate(section, start=1):
                 table.add_row(*map(Text, line), end_section=number == len(section))
@@ -42,8 +56,14 @@ class Grid(NamedTuple):
         def line(cells: Iterable[str]) -> str:
             return f"| {' | '.join(map(_markdown, cells))} |"
 
-        rule = "|" + "".join("--:|" if column in self.numbers else "---|" for column in range(len(self.header)))
-        body = [line(self.header), rule, *(line(cells) for section in self.sections for cells in section)]
+        rule = "|" + "".join(
+            "--:|" if column in self.numbers else "---|" for column in range(len(self.header))
+        )
+        body = [
+            line(self.header),
+            rule,
+            *(line(cells) for section in self.sections for cells in section),
+        ]
         notes = [f"- {_markdown(note)}" for note in self.notes]
         return "\n".join([f"# {_markdown(self.title)}", "", *body, "", *notes]) + "\n"
 
@@ -51,17 +71,34 @@ class Grid(NamedTuple):
         def line(cells: Iterable[str]) -> str:
             return " & ".join(map(_latex, cells)) + r" \\"
 
-        columns = "".join("r" if column in self.numbers else "l" for column in range(len(self.header)))
-        body = "\n\\midrule\n".join("\n".join(map(line, section)) for section in [[self.header], *self.sections])
+        columns = "".join(
+            "r" if column in self.numbers else "l" for column in range(len(self.header))
+        )
+        body = "\n\\midrule\n".join(
+            "\n".join(map(line, section)) for section in [[self.header], *self.sections]
+        )
         caption = _latex(" ".join([f"{self.title}.", *self.notes]))
-        parts = ["% Needs the booktabs package.", r"\begin{table*}", r"\centering\small", rf"\caption{{{caption}}}"]
-        parts += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", body, r"\bottomrule", r"\end{tabular}"]
+        parts = [
+            "% Needs the booktabs package.",
+            r"\begin{table*}",
+            r"\centering\small",
+            rf"\caption{{{caption}}}",
+        ]
+        parts += [
+            rf"\begin{{tabular}}{{{columns}}}",
+            r"\toprule",
+            body,
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
         return "\n".join([*parts, r"\end{table*}"]) + "\n"
 
 
 def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([map(_spreadsheet, line) for line in (header, *lines)])
+    csv.writer(text, lineterminator="\n").writerows(
+        [map(_spreadsheet, line) for line in (header, *lines)]
+    )
     return text.getvalue()
 
 

@@ -34,7 +34,9 @@ class Speed:
 
     @property
     def model_only_rate(self) -> float:
-        return statistics.median(rate / (1 - wait) for rate, wait in zip(self.repeats, self.loader_waits, strict=True))
+        return statistics.median(
+            rate / (1 - wait) for rate, wait in zip(self.repeats, self.loader_waits, strict=True)
+        )
 
     @property
     def share_of_peak(self) -> float:
@@ -60,7 +62,18 @@ class Speed:
 
 def speed_table(title: str, speeds: Sequence[Speed], notes: Sequence[str]) -> Grid:
     ours = next((speed.rate for speed in speeds if speed.impl == "repro"), None)
-    header = ["", "images/s", "repeats", "our lead", "model only", "loader", "warm-up", "memory", "GFLOP", "of peak"]
+    header = [
+        "",
+        "images/s",
+        "repeats",
+        "our lead",
+        "model only",
+        "loader",
+        "warm-up",
+        "memory",
+        "GFLOP",
+        "of peak",
+    ]
     lines = [
         [
             speed.impl,
@@ -84,7 +97,9 @@ def speed_table(title: str, speeds: Sequence[Speed], notes: Sequence[str]) -> Gr
     return Grid(title, header, [lines], [*notes, key], range(1, len(header)))
 
 
-def hours_table(speeds: Sequence[Speed], images: int, reported: float | None, on_gpus: bool) -> Grid:
+def hours_table(
+    speeds: Sequence[Speed], images: int, reported: float | None, on_gpus: bool
+) -> Grid:
     devices, kind = speeds[0].devices, "GPU" if on_gpus else "CPU rank"
     header = ["", f"on {devices} {kind}{'s' * (devices > 1)}, at the measured rate"]
     lines = [[speed.impl, _hours(speed.hours(images))] for speed in speeds]
@@ -111,7 +126,13 @@ def scaling_plot(speeds: Sequence[Speed], title: str) -> Figure:
             devices, rates = zip(*own, strict=True)
             [line] = axes.plot(devices, rates, marker="o", label=f"{impl}, measured")
             perfect = [rates[0] * count / devices[0] for count in devices]
-            axes.plot(devices, perfect, ":", color=line.get_color(), label=f"{impl}, if it scaled perfectly")
+            axes.plot(
+                devices,
+                perfect,
+                ":",
+                color=line.get_color(),
+                label=f"{impl}, if it scaled perfectly",
+            )
         axes.set(title=title, xlabel="devices", ylabel="images/s", xticks=devices, ylim=(0, None))
         axes.legend()
     return figure

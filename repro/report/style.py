@@ -35,7 +35,9 @@ def styled() -> AbstractContextManager[None]:
 def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
     columns = min(count, columns)
     rows = -(-count // columns)
-    figure = Figure(figsize=(max(8.5, size[0] * columns), size[1] * rows + 0.5), layout="compressed")
+    figure = Figure(
+        figsize=(max(8.5, size[0] * columns), size[1] * rows + 0.5), layout="compressed"
+    )
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
 
 

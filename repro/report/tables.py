@@ -32,8 +32,15 @@ def as_grid(comparison: Comparison) -> Grid:
     sections = []
     for line in comparison.lines:
         first, *rest = _sources(comparison, line)
-        sections.append([[comparison.short(line.row), line.title, *first], *(["", "", *cells] for cells in rest)])
-    return Grid(title(comparison), header, sections, list(_notes(comparison)), range(3, len(header) - 1))
+        sections.append(
+            [
+                [comparison.short(line.row), line.title, *first],
+                *(["", "", *cells] for cells in rest),
+            ]
+        )
+    return Grid(
+        title(comparison), header, sections, list(_notes(comparison)), range(3, len(header) - 1)
+    )
 
 
 def for_terminal(comparison: Comparison) -> Grid:
@@ -48,14 +55,26 @@ def for_terminal(comparison: Comparison) -> Grid:
             if remark.startswith("measured; "):
                 remarks.append(f"({name}) {source}: {remark.removeprefix('measured; ')}")
     header = ["", *comparison.metrics]
-    return Grid(title(comparison), header, sections, [*remarks, *_notes(comparison)], range(1, count + 1))
+    return Grid(
+        title(comparison), header, sections, [*remarks, *_notes(comparison)], range(1, count + 1)
+    )
 
 
 def write_tables(comparison: Comparison, folder: Path) -> None:
     grid, context = as_grid(comparison), comparison.context
     write_text(folder / f"{comparison.name}.md", grid.markdown() + _departures(comparison))
     write_text(folder / f"{comparison.name}.tex", grid.latex())
-    header = ["row", "model", "source", "kind", "data", "profile", "seed", *comparison.metrics, "train_seconds"]
+    header = [
+        "row",
+        "model",
+        "source",
+        "kind",
+        "data",
+        "profile",
+        "seed",
+        *comparison.metrics,
+        "train_seconds",
+    ]
     write_text(folder / f"{comparison.name}.csv", csv_text(header, _csv_lines(comparison)))
     per_class = [
         [comparison.short(line.row), impl, context.data, seed, name, score]
@@ -72,7 +91,10 @@ def write_tables(comparison: Comparison, folder: Path) -> None:
 def _sources(comparison: Comparison, line: Line) -> Iterator[list[str]]:
     source, published = comparison.published(line)
     if published:
-        numbers = [f"{published[metric]:.1f}" if metric in published else "" for metric in comparison.metrics]
+        numbers = [
+            f"{published[metric]:.1f}" if metric in published else ""
+            for metric in comparison.metrics
+        ]
         yield [source, *numbers, "", "", _PUBLISHED]
     for impl, cell in line.cells.items():
         name = implementation(impl).title
@@ -81,7 +103,13 @@ def _sources(comparison: Comparison, line: Line) -> Iterator[list[str]]:
             continue
         seconds = statistics.fmean(record.train_seconds for record, _ in cell.runs.values())
         numbers = [spread(cell.values(metric).values()) for metric in comparison.metrics]
-        yield [name, *numbers, str(len(cell.runs)), f"{seconds:.0f} s", "; ".join(_remarks(comparison, line, impl))]
+        yield [
+            name,
+            *numbers,
+            str(len(cell.runs)),
+            f"{seconds:.0f} s",
+            "; ".join(_remarks(comparison, line, impl)),
+        ]
 
 
 def _remarks(comparison: Comparison, line: Line, impl: str) -> Iterator[str]:
@@ -97,7 +125,12 @@ def _remarks(comparison: Comparison, line: Line, impl: str) -> Iterator[str]:
 
 def _notes(comparison: Comparison) -> Iterator[str]:
     context = comparison.context
-    records = [record for line in comparison.lines for cell in line.cells.values() for record, _ in cell.runs.values()]
+    records = [
+        record
+        for line in comparison.lines
+        for cell in line.cells.values()
+        for record, _ in cell.runs.values()
+    ]
     hardware = ", ".join(sorted({record.environment["hardware"] for record in records}))
     yield (
         f"Measured on {context.data}: {context.train_images} training and {context.val_images} validation images, "
@@ -106,7 +139,11 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     if scales := sorted({_scale(record.settings) for record in records}):
         yield f"Trained with {'; '.join(scales)}."
     if context.changes:
-        yield ("Changed settings: " + ", ".join(f"{name}={value}" for name, value in context.changes.items()) + ".")
+        yield (
+            "Changed settings: "
+            + ", ".join(f"{name}={value}" for name, value in context.changes.items())
+            + "."
+        )
     matching = "AR is by best-pair matching. " * comparison.proposals
     yield f"{matching}± is the standard deviation over seeds. Agreement is judged on {comparison.headline}."
     if comparison.differs():
@@ -119,7 +156,11 @@ def _notes(comparison: Comparison) -> Iterator[str]:
 
 
 def _scale(settings: dict[str, Any]) -> str:
-    depth, side, train = settings["backbone"]["depth"], settings["input"]["short_side"], settings["train"]
+    depth, side, train = (
+        settings["backbone"]["depth"],
+        settings["input"]["short_side"],
+        settings["train"],
+    )
     return f"ResNet-{depth} at short side {side}, for {train['steps']} steps of {train['batch']} images"
 
 
@@ -131,9 +172,21 @@ def _departures(comparison: Comparison) -> str:
 def _csv_lines(comparison: Comparison) -> Iterator[list[object]]:
     context, metrics = comparison.context, comparison.metrics
     for line in comparison.lines:
-        row, (source, published) = [comparison.short(line.row), line.title], comparison.published(line)
+        row, (source, published) = (
+            [comparison.short(line.row), line.title],
+            comparison.published(line),
+        )
         if published:
-            yield [*row, source, "published", "COCO", "full", None, *map(published.get, metrics), None]
+            yield [
+                *row,
+                source,
+                "published",
+                "COCO",
+                "full",
+                None,
+                *map(published.get, metrics),
+                None,
+            ]
         for impl, cell in line.cells.items():
             setting = [context.data, context.profile]
             if not cell.runs:

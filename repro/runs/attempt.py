@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
-from repro.engine import ranks
+from repro.backend import ranks
 from repro.errors import DivergedError, ReproError
 from repro.files import remove_partial_files
 from repro.runs import cluster, timing
@@ -50,7 +50,9 @@ def _on_own_device(job: Job) -> Job:
     if job.nproc > 1 and not dist.is_initialized():
         backend = "gloo" if job.device == "cpu" else "cpu:gloo,cuda:nccl"
         store = cluster.store(os.environ.get(cluster.LAUNCH, "workers"))
-        dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=job.nproc)
+        dist.init_process_group(
+            backend, store=store, rank=int(os.environ["RANK"]), world_size=job.nproc
+        )
     return job
 
 

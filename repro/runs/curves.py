@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 lazy from torch.utils.tensorboard import SummaryWriter
 
-from repro.engine.journal import Journal
+from repro.backend.step_log import StepLog
 
 
 @contextmanager
-def live_curves(journal: Journal, wanted: bool) -> Iterator[None]:
+def live_curves(step_log: StepLog, wanted: bool) -> Iterator[None]:
     if not wanted:
         yield
         return
@@ -18,12 +18,14 @@ def live_curves(journal: Journal, wanted: bool) -> Iterator[None]:
 
     def write(step: int, losses: dict[str, float]) -> None:
         if not writers:  # `purge_step` hides what a killed run drew beyond its checkpoint
-            writers.append(SummaryWriter(journal.folder / "tensorboard", purge_step=step, flush_secs=5))
+            writers.append(
+                SummaryWriter(step_log.folder / "tensorboard", purge_step=step, flush_secs=5)
+            )
         for name, value in losses.items():
             writers[0].add_scalar(f"loss/{name}", value, step)
-        writers[0].add_scalar("rate", journal.card.recipe.train.rate_at(step - 1), step)
+        writers[0].add_scalar("rate", step_log.card.recipe.train.rate_at(step - 1), step)
 
-    journal.watchers.append(write)
+    step_log.watchers.append(write)
     try:
         yield
     finally:

@@ -27,7 +27,9 @@ def choose_device(name: str, local_ranks: int = 1) -> str:
 
 def _gpu_count() -> int:
     """Importing PyTorch takes over a second, and a command needs it for nothing else."""
-    if platform.system() == "Linux" and not any(any(Path("/dev").glob(node)) for node in ("nvidia*", "dxg", "kfd")):
+    if platform.system() == "Linux" and not any(
+        any(Path("/dev").glob(node)) for node in ("nvidia*", "dxg", "kfd")
+    ):
         return 0
 
     return torch.cuda.device_count()
@@ -37,7 +39,9 @@ def describe_environment(device: str, ranks: int = 1) -> dict[str, str]:
 
     threads = torch.get_num_threads()
     capabilities = torch.cpu.get_capabilities()
-    processor = f"{capabilities.get('cpu_name', platform.machine())}, {threads} thread{'s' * (threads > 1)}"
+    processor = (
+        f"{capabilities.get('cpu_name', platform.machine())}, {threads} thread{'s' * (threads > 1)}"
+    )
     return {
         "hardware": f"{ranks} x " * (ranks > 1)
         + (processor if device == "cpu" else torch.cuda.get_device_name(device)),

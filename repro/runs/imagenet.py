@@ -5,7 +5,7 @@ from pathlib import Path
 import huggingface_hub
 
 from repro.errors import InputError
-from repro.recipe import Backbone
+from repro.settings.recipe import Backbone
 
 
 def backbone_file(settings: Backbone) -> Path | None:
@@ -14,13 +14,17 @@ def backbone_file(settings: Backbone) -> Path | None:
         return None
     if settings.weights != "imagenet":
         if not (file := Path(settings.weights).expanduser().resolve()).is_file():
-            raise InputError(f"backbone.weights is `imagenet`, `random` or a file, and there is no file {file}.")
+            raise InputError(
+                f"backbone.weights is `imagenet`, `random` or a file, and there is no file {file}."
+            )
         return file
     where = f"timm/resnet{settings.depth}.tv_in1k", "model.safetensors"  # torchvision's V1 weights
     cached = huggingface_hub.try_to_load_from_cache(*where)
     try:
         return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(*where))
-    except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses
+    except (
+        Exception
+    ) as error:  # the hub's client passes on the errors of whichever HTTP library it uses
         raise InputError(
             f"Cannot download {where[0]} from huggingface.co ({type(error).__name__}). To use a local copy: "
             "--set backbone.weights=FILE --set backbone.style=torchvision"

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self
 from pydantic import BaseModel
 
 from repro.errors import InputError, RunError
-from repro.recipe import Recipe
+from repro.settings.recipe import Recipe
 
 JOB = "job.json"
 OUTCOME = "outcome.json"
@@ -70,15 +70,29 @@ class Outcome(BaseModel, frozen=True):
 
     @classmethod
     def of_dead_worker(cls, status: int, folder: Path, rank: int | None = None) -> Self:
-        cause = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        cause = (
+            f"was ended by {signal.Signals(-status).name}"
+            if status < 0
+            else f"ended with status {status}"
+        )
         guess = ", perhaps for lack of memory" * (status == -signal.SIGKILL)
-        return cls(error=f"The worker {cause}{guess} (see {folder / WORKER_OUTPUT})", exit_status=1, lone_rank=rank)
+        return cls(
+            error=f"The worker {cause}{guess} (see {folder / WORKER_OUTPUT})",
+            exit_status=1,
+            lone_rank=rank,
+        )
 
     def check(self, label: str) -> None:
         if self.error:
             where = label if self.lone_rank is None else f"{label}, rank {self.lone_rank}"
-            raise (InputError if self.exit_status == InputError.exit_status else RunError)(f"{where}: {self.error}")
+            raise (InputError if self.exit_status == InputError.exit_status else RunError)(
+                f"{where}: {self.error}"
+            )
 
 
 def read_outcome(folder: Path) -> Outcome | None:
-    return Outcome.model_validate_json((folder / OUTCOME).read_bytes()) if (folder / OUTCOME).exists() else None
+    return (
+        Outcome.model_validate_json((folder / OUTCOME).read_bytes())
+        if (folder / OUTCOME).exists()
+        else None
+    )

@@ -49,18 +49,31 @@ def launch(launches: Sequence[Launch], kept: KeptWorker | None = None) -> list[O
     for _, job, folder in launches:
         write_text(folder / JOB, job.model_dump_json(indent=1) + "\n")
         (folder / OUTCOME).unlink(missing_ok=True)
-    folders, first, nproc = [str(one.folder) for one in launches], launches[0], launches[0].job.nproc
-    if kept and nproc == 1 and first.job.device == "cpu":  # on a GPU, graphs and their memory would outlive a job
+    folders, first, nproc = (
+        [str(one.folder) for one in launches],
+        launches[0],
+        launches[0].job.nproc,
+    )
+    if (
+        kept and nproc == 1 and first.job.device == "cpu"
+    ):  # on a GPU, graphs and their memory would outlive a job
         return [kept.do(one) for one in launches]
     if nproc > 1 and cluster.size() == 1:
         threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // nproc))}
         worker = start(["repro.runs.torchrun", str(nproc), *folders], first.folder, threads)
     else:
-        worker = start([_WORKER, *folders], first.folder, _as_rank(_tell_followers(folders)) if nproc > 1 else {})
+        worker = start(
+            [_WORKER, *folders],
+            first.folder,
+            _as_rank(_tell_followers(folders)) if nproc > 1 else {},
+        )
     with stopped_with_us(worker):
         _show_progress(worker, launches)
         finish(worker)
-    return [read_outcome(one.folder) or Outcome.of_dead_worker(worker.returncode, one.folder) for one in launches]
+    return [
+        read_outcome(one.folder) or Outcome.of_dead_worker(worker.returncode, one.folder)
+        for one in launches
+    ]
 
 
 @contextmanager
@@ -83,7 +96,9 @@ def follow() -> None:
             finish(worker)
         if worker.returncode:  # failing too makes torchrun end the ranks that wait for this one
             said = read_outcome(folder) if worker.returncode > 0 else None
-            (said or Outcome.of_dead_worker(worker.returncode, folder, int(os.environ["RANK"]))).check(folder.name)
+            (
+                said or Outcome.of_dead_worker(worker.returncode, folder, int(os.environ["RANK"]))
+            ).check(folder.name)
 
 
 def _tell_followers(folders: list[str]) -> int:

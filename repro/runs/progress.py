@@ -19,7 +19,9 @@ def progress_bar(first: str) -> Iterator[Callable[[str, int, int], None]]:
         progress.TimeRemainingColumn(),
         progress.TextColumn("left"),
     )
-    with progress.Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal) as bars:
+    with progress.Progress(
+        *columns, console=messages, transient=True, disable=not messages.is_terminal
+    ) as bars:
         bar, shown_at = bars.add_task(first, total=None), 0.0
 
         def show(description: str, done: int, total: int) -> None:
@@ -30,8 +32,14 @@ def progress_bar(first: str) -> Iterator[Callable[[str, int, int], None]]:
                 shown_at = 0.0
             bars.update(bar, completed=done)
             # A log file gets a line every half minute instead of a bar.
-            if not messages.is_terminal and (task.elapsed or 0) - shown_at >= 30 and task.time_remaining:
-                messages.print(f"  {description} {done}/{total}, {duration(task.time_remaining)} left")
+            if (
+                not messages.is_terminal
+                and (task.elapsed or 0) - shown_at >= 30
+                and task.time_remaining
+            ):
+                messages.print(
+                    f"  {description} {done}/{total}, {duration(task.time_remaining)} left"
+                )
                 shown_at = task.elapsed or 0
 
         yield show

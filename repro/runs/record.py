@@ -64,7 +64,9 @@ def read_record(folder: Path) -> Record | None:
     try:
         return Record.model_validate(refuse_newer_format(read_json(path), FORMAT, path))
     except ValidationError as error:
-        raise InputError(f"{path} is damaged. Delete it, and the run's result is recorded again.") from error
+        raise InputError(
+            f"{path} is damaged. Delete it, and the run's result is recorded again."
+        ) from error
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:

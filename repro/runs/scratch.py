@@ -15,12 +15,16 @@ from repro.runs.job import WORKER_OUTPUT
 @contextmanager
 def scratch_folder(purpose: str) -> Iterator[Path]:
     """Several machines share the current folder, but not the temporary one."""
-    folder = Path(tempfile.mkdtemp(prefix=f"fpn-repro-{purpose}-", dir="." if cluster.size() > 1 else None)).resolve()
+    folder = Path(
+        tempfile.mkdtemp(prefix=f"fpn-repro-{purpose}-", dir="." if cluster.size() > 1 else None)
+    ).resolve()
     logs = {}
     try:
         yield folder
     except RunError:
-        logs = {file: file.read_bytes() for file in folder.rglob(WORKER_OUTPUT)}  # the message may point to one
+        logs = {
+            file: file.read_bytes() for file in folder.rglob(WORKER_OUTPUT)
+        }  # the message may point to one
         raise
     finally:
         shutil.rmtree(folder, ignore_errors=True)

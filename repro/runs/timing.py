@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from repro.engine import ranks
-from repro.engine.side import Setup, copy_into
+from repro.backend import ranks
+from repro.backend.interface import Setup, copy_into
 from repro.files import write_text
 from repro.runs.work import Work
 
@@ -32,7 +32,7 @@ def measure(work: Work) -> dict[str, float]:
                     counting.enter_context(counter)
 
         if work.job.action == "train":
-            work.journal.watchers.append(after_step)
+            work.step_log.watchers.append(after_step)
             work.run_steps()
         else:
             _predict(work, timed_steps + counts_flops, after_step)
@@ -53,7 +53,7 @@ def _predict(work: Work, count: int, after_image: Callable[[int], None]) -> None
         work.report("predicting", done, count)
         after_image(done)
         clock.restart()
-    write_text(work.journal.log, "".join(json.dumps(entry) + "\n" for entry in entries))
+    write_text(work.step_log.log, "".join(json.dumps(entry) + "\n" for entry in entries))
 
 
 def _peak_memory(setup: Setup) -> float:
@@ -64,10 +64,15 @@ def _peak_memory(setup: Setup) -> float:
 
 def _peak_rate(setup: Setup) -> float:
     """FLOPs a second in a large convolution or a large matrix product, whichever the device is better at."""
-    dtype, side = torch.bfloat16 if setup.precision == "bf16" else torch.float32, 8192 if setup.on_cuda else 1024
+    dtype, side = (
+        torch.bfloat16 if setup.precision == "bf16" else torch.float32,
+        8192 if setup.on_cuda else 1024,
+    )
     matrix = torch.randn(side, side, dtype=dtype, device=setup.device)
     maps, kernel = (
-        torch.randn(shape, dtype=dtype, device=setup.device).contiguous(memory_format=torch.channels_last)
+        torch.randn(shape, dtype=dtype, device=setup.device).contiguous(
+            memory_format=torch.channels_last
+        )
         for shape in ((side // 512, 256, 64, 64), (256, 256, 3, 3))
     )
     trials = [

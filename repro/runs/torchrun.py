@@ -14,11 +14,15 @@ from repro.runs.job import OUTCOME, Outcome, read_outcome
 def main(ranks: str, folders: list[str]) -> None:
     try:
         options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-        run.main([*options, "--no-python", sys.executable, "-P", "-m", "repro.runs.worker", *folders])
+        run.main(
+            [*options, "--no-python", sys.executable, "-P", "-m", "repro.runs.worker", *folders]
+        )
     except ChildFailedError as error:
         # A rank that a signal ended could not say so itself. SIGTERM is how torchrun then ends the others.
         for rank, failure in error.failures.items():
-            unfinished = [Path(one) for one in folders if not (said := read_outcome(Path(one))) or said.error]
+            unfinished = [
+                Path(one) for one in folders if not (said := read_outcome(Path(one))) or said.error
+            ]
             if unfinished and failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
                 outcome = Outcome.of_dead_worker(failure.exitcode, unfinished[0], rank)
                 write_text(unfinished[0] / OUTCOME, outcome.model_dump_json())

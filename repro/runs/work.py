@@ -8,17 +8,17 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from repro.backend import ranks
+from repro.backend.card import ModelCard
+from repro.backend.checkpoint import State, save_model
+from repro.backend.interface import Setup, Side, Source, copy_into, load_into, set_kernel_rules
+from repro.backend.step_log import StepLog
+from repro.backend.trace import trace_side
+from repro.backend.weights import starting_weights
 from repro.collector import collector_paused
 from repro.data.plan import Plan
 from repro.data.proposals import write_proposals
-from repro.data.split import Detections, Found
-from repro.engine import ranks
-from repro.engine.card import ModelCard
-from repro.engine.checkpoint import State, save_model
-from repro.engine.journal import Journal
-from repro.engine.side import Setup, Side, Source, copy_into, load_into, set_kernel_rules
-from repro.engine.trace import trace_side
-from repro.engine.weights import starting_weights
+from repro.data.split import Detections, ImageDetections
 from repro.errors import DivergedError
 from repro.runs import job as names
 from repro.runs.curves import live_curves
@@ -37,44 +37,58 @@ class Work:
             if file
         }
         split = next(iter(self.sources.values())).split
-        self.card = ModelCard(recipe=job.recipe, classes=split.classes.tolist(), class_ids=split.class_ids.tolist())
+        self.card = ModelCard(
+            recipe=job.recipe, classes=split.classes.tolist(), class_ids=split.class_ids.tolist()
+        )
         choices = job.model_dump(include={"seed", "device", "precision", "variant", "compiled"})
-        self.setup = Setup(job.recipe, len(split.classes), **choices, one_at_a_time=bool(job.timing), folder=folder)
+        self.setup = Setup(
+            job.recipe, len(split.classes), **choices, one_at_a_time=bool(job.timing), folder=folder
+        )
         set_kernel_rules(self.setup)
         with collector_paused():
-            side_class = pkgutil.resolve_name(implementation(job.impl, only_timed=bool(job.timing)).side)
+            side_class = pkgutil.resolve_name(
+                implementation(job.impl, only_timed=bool(job.timing)).side
+            )
         self.side: Side = side_class(self.setup)
-        self.journal = Journal(folder, self.card, self.setup.clock, job.checkpoint_seconds, self._files_of_step)
-        self.journal.watchers.append(lambda done, _: report("training", done, job.recipe.train.steps))
+        self.step_log = StepLog(
+            folder, self.card, self.setup.clock, job.checkpoint_seconds, self._files_of_step
+        )
+        self.step_log.watchers.append(
+            lambda done, _: report("training", done, job.recipe.train.steps)
+        )
 
     def train(self) -> None:
         weights = self.folder / names.WEIGHTS
         if not weights.exists():
-            with live_curves(self.journal, self.job.tensorboard and ranks.rank() == 0):
+            with live_curves(self.step_log, self.job.tensorboard and ranks.rank() == 0):
                 self.run_steps()
             final = State(self.side.tensors(), {}, self.job.recipe.train.steps)
             if not final.is_finite():
-                raise DivergedError(f"The weights are not finite after step {final.step}. Lower train.rate.")
+                raise DivergedError(
+                    f"The weights are not finite after step {final.step}. Lower train.rate."
+                )
             ranks.wait_for_all()  # or a late rank might find the file, and skip what the others did
             if ranks.rank() == 0:
                 save_model(weights, self.card, final)
         else:
             load_into(self.side.tensors(), weights)
         if ranks.rank() == 0:
-            self.journal.checkpoint.unlink(missing_ok=True)
+            self.step_log.checkpoint.unlink(missing_ok=True)
         self._store_predictions()
 
     def run_steps(self) -> None:
-        start = self.journal.resume() or self.start()
+        start = self.step_log.resume() or self.start()
         copy_into(self.side.tensors(), start.weights)
         start = start._replace(weights={})  # no second copy is held through the run
         if start.step == self.job.recipe.train.steps:
             return
         self.report("training", start.step, self.job.recipe.train.steps)
         # While training, a signal ends the run only after the step, with a checkpoint.
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self.journal, "stop_requested", True))
+        previous = signal.signal(
+            signal.SIGTERM, lambda *_: setattr(self.step_log, "stop_requested", True)
+        )
         try:
-            self.side.train(self.sources["train"], start, self.journal)
+            self.side.train(self.sources["train"], start, self.step_log)
         finally:
             signal.signal(signal.SIGTERM, previous)
 
@@ -95,15 +109,19 @@ class Work:
             deque(boxes, maxlen=0)
 
     def trace(self) -> None:
-        self.journal.resume()
+        self.step_log.resume()
         replay = load_file(self.job.replay) if self.job.replay else {}
         train, val = self.sources.values()
-        trace = trace_side(self.side, self.job.recipe, train, val, self.start(), self.journal, replay)
+        trace = trace_side(
+            self.side, self.job.recipe, train, val, self.start(), self.step_log, replay
+        )
         save_file(trace, self.folder / names.TRACE)
 
     def start(self) -> State:
         shapes = {name: tensor.shape for name, tensor in self.side.tensors().items()}
-        return State(starting_weights(shapes, self.job.seed, self.job.imagenet, self.job.start_from), {}, 0)
+        return State(
+            starting_weights(shapes, self.job.seed, self.job.imagenet, self.job.start_from), {}, 0
+        )
 
     def _store_predictions(self) -> None:
         found = list(self._found("val"))
@@ -111,7 +129,7 @@ class Work:
         if ranks.rank() == 0:
             Detections.collect(found).save(self.folder / names.PREDICTIONS)
 
-    def _found(self, split: str) -> Iterator[Found]:
+    def _found(self, split: str) -> Iterator[ImageDetections]:
         source, total = self.sources[split], len(self.sources[split].split)
         own = self.side.predict(source, ranks.own_share(total), for_training=split == "train")
         for done, found in enumerate(ranks.joined(own, total), start=1):

@@ -17,7 +17,7 @@ from repro.collector import collector_paused
 with collector_paused():
     import torch.distributed as dist
 
-    from repro.engine import ranks
+    from repro.backend import ranks
     from repro.files import write_text
     from repro.runs.attempt import do_job
     from repro.runs.job import OUTCOME, WORKER_OUTPUT

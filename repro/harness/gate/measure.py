@@ -9,51 +9,65 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from repro.data.coco import read_annotations, read_results
-from repro.data.inspection import annotations_fingerprint
+from repro.data.fingerprint import annotations_fingerprint
 from repro.data.scenes import generated_scenes
 from repro.data.split import Detections, Split
 from repro.harness.experiment import Experiment
 from repro.harness.gate.reference import Measurement, Reference, Scored, Task, code_digests, commit
-from repro.harness.options import Options
 from repro.metrics.summary import summarise
-from repro.recipe import Recipe
 from repro.runs.implementations import implementation
 from repro.runs.job import PREDICTIONS, WEIGHTS
 from repro.runs.launcher import Launch, launch
+from repro.settings.recipe import Recipe
+from repro.settings.request import Request
 
 KEPT_BOXES = 20  # of each image, to show what moved
 _ROWS = {"rpn": "1c", "faster": "joint"}
 _PRETRAINING = 15  # times a seed's steps, for a recipe that has no ImageNet weights
 _PRETRAINING_SEED = 1000  # above every other
 _LAST_LAYERS = (".objectness.", ".offsets.", ".classes.")
-_NOT_RECORDED = ("device", "nproc", "compile", "out", "stated")  # they belong to the machine
+_NOT_RECORDED = ("device", "nproc", "compile", "out", "typed")  # they belong to the machine
 
 
 class Trial:
-    def __init__(self, options: Options, task: Task, impl: str, scratch: Path) -> None:
-        own_data = options.source.is_given
-        self.options = options = replace(options, profile=options.profile or ("quick" if own_data else "gate"))
+    def __init__(self, request: Request, task: Task, impl: str, scratch: Path) -> None:
+        own_data = request.names_data
+        self.request = request = replace(
+            request, profile=request.profile or ("quick" if own_data else "gate")
+        )
         self.task, self.impl, self.scratch = task, impl, scratch
         implementation(impl).check_installed()
-        data = options.data if own_data else generated_scenes(times=4)
-        self.experiment = Experiment(replace(options, data=data, out=scratch, checkpoint_seconds=1e9), [_ROWS[task]])
+        data = request.data if own_data else generated_scenes(times=4)
+        self.experiment = Experiment(
+            replace(request, data=data, out=scratch, checkpoint_seconds=1e9), [_ROWS[task]]
+        )
         self.recipe, dataset = self.experiment.catalog.recipe(_ROWS[task]), self.experiment.dataset
         self.val, self.data = dataset.val, dataset.name if own_data else "generated scenes"
         # Another CPU may draw the scenes' pixels a shade differently.
-        self.fingerprint = dataset.fingerprint if own_data else annotations_fingerprint(dataset.train, dataset.val)
+        self.fingerprint = (
+            dataset.fingerprint if own_data else annotations_fingerprint(dataset.train, dataset.val)
+        )
         self.environment: dict[str, str] = {}
 
     def train_fixed_weights(self) -> Path:
-        steps = self.recipe.train.steps * (_PRETRAINING if self.recipe.backbone.weights == "random" else 1)
-        job = self.experiment.job(self.impl, "train", self.recipe.with_training(steps=steps), _PRETRAINING_SEED)
+        steps = self.recipe.train.steps * (
+            _PRETRAINING if self.recipe.backbone.weights == "random" else 1
+        )
+        job = self.experiment.job(
+            self.impl, "train", self.recipe.with_training(steps=steps), _PRETRAINING_SEED
+        )
         self._do([Launch("the fixed weights", job, self.scratch / "pretraining")])
         return self._copy(self.scratch / "pretraining" / WEIGHTS, "fixed", without=())
 
     def measure_fixed(self, weights: Path) -> Measurement:
         launches = self._scoring("the fixed weights", self.scratch / "fixed", self.recipe, weights)
         self._do(launches)
-        usual = Options()
-        flags = {one.name: getattr(self.options, one.name) for one in fields(Options) if one.name not in _NOT_RECORDED}
+        usual = Request()
+        flags = {
+            one.name: getattr(self.request, one.name)
+            for one in fields(Request)
+            if one.name not in _NOT_RECORDED
+        }
         reference = Reference(
             kind="model",
             task=self.task,
@@ -61,8 +75,12 @@ class Trial:
             data_fingerprint=self.fingerprint,
             commit=commit(),
             impl=self.impl,
-            precision=self.options.precision,
-            flags={name: _as_flag(name, value) for name, value in flags.items() if value != getattr(usual, name)},
+            precision=self.request.precision,
+            flags={
+                name: _as_flag(name, value)
+                for name, value in flags.items()
+                if value != getattr(usual, name)
+            },
             recipe=self.recipe.model_dump(mode="json"),
             environment=self.environment,
             fixed=self._scored(launches, per_class=True),
@@ -73,13 +91,20 @@ class Trial:
 
     def measure_seeds(self, weights: Path, count: int) -> list[Scored]:
         """With no ImageNet weights to start from, a seed starts from the fixed ones, less each head's last layers."""
-        start = self._copy(weights, "start", without=_LAST_LAYERS) if self.recipe.backbone.weights == "random" else None
+        start = (
+            self._copy(weights, "start", without=_LAST_LAYERS)
+            if self.recipe.backbone.weights == "random"
+            else None
+        )
         per_seed = []
         for seed in range(count):
             folder, label = self.scratch / f"seed{seed}", f"seed {seed + 1} of {count}"
             job = self.experiment.job(self.impl, "train", self.recipe, seed, start_from=start)
             per_seed.append(
-                [Launch(label, job, folder), *self._scoring(label, folder, self.recipe, folder / WEIGHTS)[1:]]
+                [
+                    Launch(label, job, folder),
+                    *self._scoring(label, folder, self.recipe, folder / WEIGHTS)[1:],
+                ]
             )
         self._do([one for launches in per_seed for one in launches])
         return [self._scored(launches, per_class=False) for launches in per_seed]
@@ -88,9 +113,12 @@ class Trial:
         """The model's predictions and, for a detector, its RPN's too."""
         parts = {folder: recipe}
         if recipe.has_roi_head:
-            parts[folder.with_name(f"{folder.name}-rpn")] = recipe.model_copy(update={"task": "rpn"})
+            parts[folder.with_name(f"{folder.name}-rpn")] = recipe.model_copy(
+                update={"task": "rpn"}
+            )
         jobs = {
-            own: self.experiment.job(self.impl, "predict", part, 0, start_from=weights) for own, part in parts.items()
+            own: self.experiment.job(self.impl, "predict", part, 0, start_from=weights)
+            for own, part in parts.items()
         }
         return [Launch(label, job, own) for own, job in jobs.items()]
 
@@ -102,14 +130,25 @@ class Trial:
     def _scored(self, launches: list[Launch], per_class: bool) -> Scored:
         parts: dict[str, Any] = {}
         for _, job, folder in launches:
-            parts |= score(self.val, Detections.load(folder / PREDICTIONS), not job.recipe.has_roi_head, per_class)
+            parts |= score(
+                self.val,
+                Detections.load(folder / PREDICTIONS),
+                not job.recipe.has_roi_head,
+                per_class,
+            )
         return Scored(**parts)
 
     def _copy(self, weights: Path, name: str, without: tuple[str, ...]) -> Path:
         """In half precision, to halve what is stored."""
         with safe_open(weights, "np") as file:
-            kept = {key: file.get_tensor(key) for key in file.offset_keys() if not any(one in key for one in without)}
-            halved = {key: one.astype(np.float16) if one.ndim > 1 else one for key, one in kept.items()}
+            kept = {
+                key: file.get_tensor(key)
+                for key in file.offset_keys()
+                if not any(one in key for one in without)
+            }
+            halved = {
+                key: one.astype(np.float16) if one.ndim > 1 else one for key, one in kept.items()
+            }
             save_file(halved, path := self.scratch / f"{name}.safetensors", file.metadata())
         return path
 
@@ -130,7 +169,11 @@ def measure_results(truth: Path, results: Path, task: Task) -> tuple[Measurement
 
 def score(truth: Split, found: Detections, proposals: bool, per_class: bool) -> dict[str, Any]:
     summary = summarise(truth, found, proposals=proposals)
-    scores = {name: one and round(one, 6) for name, one in summary.scores.items() if proposals or name.startswith("AP")}
+    scores = {
+        name: one and round(one, 6)
+        for name, one in summary.scores.items()
+        if proposals or name.startswith("AP")
+    }
     classes = {name: one and round(one, 6) for name, one in summary.per_class if per_class}
     return {"rpn": scores} if proposals else {"detector": scores, "per_class": classes}
 

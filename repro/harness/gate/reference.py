@@ -10,14 +10,30 @@ from pydantic import BaseModel, ValidationError
 
 from repro.data.split import Detections
 from repro.errors import InputError
-from repro.files import PACKAGE, atomic, file_digest, read_json, refuse_newer_format, source_digest, write_text
+from repro.files import (
+    PACKAGE,
+    atomic,
+    file_digest,
+    read_json,
+    refuse_newer_format,
+    source_digest,
+    write_text,
+)
 from repro.metrics.recall import Scores
 from repro.runs.implementations import implementation
-from repro.settings_files import explain
+from repro.settings.yaml_files import explain
 
 FORMAT = 1
 Task = Literal["rpn", "faster"]
-_CODE = ("recipe.py", "catalog.py", "runs/work.py", "data/*.py", "model/*.py", "engine/*.py", "metrics/*.py")
+_CODE = (
+    "recipe.py",
+    "catalog.py",
+    "runs/work.py",
+    "data/*.py",
+    "model/*.py",
+    "engine/*.py",
+    "metrics/*.py",
+)
 
 
 class Scored(BaseModel, frozen=True):
@@ -68,11 +84,17 @@ def save(measurement: Measurement, file: Path) -> None:
         for suffix in [".npz", ".safetensors"][: 1 + bool(measurement.weights)]
     }
     flags = {
-        name: {"path": Path(os.path.relpath(value, file.parent)).as_posix()} if isinstance(value, Path) else value
+        name: {"path": Path(os.path.relpath(value, file.parent)).as_posix()}
+        if isinstance(value, Path)
+        else value
         for name, value in measurement.reference.flags.items()
     }
     write_text(
-        file, measurement.reference.model_copy(update={"files": files, "flags": flags}).model_dump_json(indent=1) + "\n"
+        file,
+        measurement.reference.model_copy(update={"files": files, "flags": flags}).model_dump_json(
+            indent=1
+        )
+        + "\n",
     )
 
 
@@ -82,15 +104,21 @@ def load(file: Path) -> Measurement:
     except ValidationError as error:
         raise InputError(f"{file} is not a gate reference: {explain(error)}.") from error
     for suffix in [".npz", ".safetensors"][: 1 + (reference.kind == "model")]:
-        if not (beside := file.with_suffix(suffix)).is_file() or file_digest(beside) != reference.files.get(suffix):
-            raise InputError(f"{beside} is missing, or is not the file that {file.name} was recorded with.")
+        if not (beside := file.with_suffix(suffix)).is_file() or file_digest(
+            beside
+        ) != reference.files.get(suffix):
+            raise InputError(
+                f"{beside} is missing, or is not the file that {file.name} was recorded with."
+            )
     flags = {
         name: file.parent / value["path"] if isinstance(value, dict) else value
         for name, value in reference.flags.items()
     }
     weights = file.with_suffix(".safetensors").resolve() if reference.kind == "model" else None
     return Measurement(
-        reference.model_copy(update={"flags": flags}), Detections.load(file.with_suffix(".npz")), weights
+        reference.model_copy(update={"flags": flags}),
+        Detections.load(file.with_suffix(".npz")),
+        weights,
     )
 
 
@@ -108,11 +136,15 @@ def git(*arguments: str, folder: Path = PACKAGE.parent) -> str | None:
     """Its output, or None if it fails. By default in the checkout that this code runs from."""
     if not shutil.which("git") or (folder == PACKAGE.parent and not (folder / ".git").exists()):
         return None
-    finished = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, check=False)
+    finished = subprocess.run(
+        ["git", *arguments], cwd=folder, capture_output=True, text=True, check=False
+    )
     return None if finished.returncode else finished.stdout.strip()
 
 
 def commit(folder: Path = PACKAGE.parent) -> str | None:
     name = git("rev-parse", "--short=10", "HEAD", folder=folder)
-    edited = git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no", folder=folder)
+    edited = git(
+        "--no-optional-locks", "status", "--porcelain", "--untracked-files=no", folder=folder
+    )
     return name and name + " with edits" * bool(edited)

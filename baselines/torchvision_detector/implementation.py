@@ -12,14 +12,14 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
+from repro.backend import ranks
+from repro.backend.checkpoint import State
+from repro.backend.interface import Setup, Source, Trace, current_state
+from repro.backend.step_log import StepLog
 from repro.data.geometry import place_boxes
 from repro.data.images import read_image
 from repro.data.plan import Plan, View, prediction_view
-from repro.data.split import Found, Split
-from repro.engine import ranks
-from repro.engine.checkpoint import State
-from repro.engine.journal import Journal
-from repro.engine.side import Setup, Source, Trace, current_state
+from repro.data.split import ImageDetections, Split
 from repro.errors import UnsupportedError
 
 # Enough of our names for each tensor to get its ImageNet or initial values.
@@ -37,7 +37,9 @@ class Torchvision:
             raise UnsupportedError("torchvision's detector is timed on one device only.")
         recipe, self.setup = setup.recipe, setup
         self.model = FasterRCNN(
-            resnet_fpn_backbone(backbone_name=f"resnet{recipe.backbone.depth}", weights=None, trainable_layers=3),
+            resnet_fpn_backbone(
+                backbone_name=f"resnet{recipe.backbone.depth}", weights=None, trainable_layers=3
+            ),
             num_classes=setup.class_count + 1,
             min_size=recipe.input.short_side,
             max_size=recipe.input.long_side,
@@ -54,12 +56,16 @@ class Torchvision:
             tensors = {re.sub(theirs, ours, name): tensor for name, tensor in tensors.items()}
         return tensors
 
-    def train(self, source: Source, start: State, journal: Journal) -> None:
+    def train(self, source: Source, start: State, step_log: StepLog) -> None:
         setup, settings, tensors = self.setup, self.setup.recipe.train, self.tensors()
         trained = [tensor for tensor in tensors.values() if tensor.requires_grad]
-        optimiser = torch.optim.SGD(trained, settings.rate, settings.momentum, 0, settings.weight_decay, fused=True)
+        optimiser = torch.optim.SGD(
+            trained, settings.rate, settings.momentum, 0, settings.weight_decay, fused=True
+        )
         plan = Plan(source.split, setup.recipe, setup.seed)
-        groups = self._load(source.split, (group for step in range(settings.steps) for group in plan.groups(step)))
+        groups = self._load(
+            source.split, (group for step in range(settings.steps) for group in plan.groups(step))
+        )
         setup.clock.restart()
         for step in range(settings.steps):
             totals: dict[str, Any] = defaultdict(float)
@@ -73,18 +79,29 @@ class Torchvision:
             optimiser.step()
             optimiser.zero_grad()
             state = partial(current_state, optimiser, tensors, step + 1)
-            journal.step_done(step, {name: one.item() for name, one in totals.items()}, settings.rate_at(step), state)
+            step_log.step_done(
+                step,
+                {name: one.item() for name, one in totals.items()},
+                settings.rate_at(step),
+                state,
+            )
 
-    def predict(self, source: Source, images: Sequence[int], for_training: bool = False) -> Iterator[Found]:
-        views = ([prediction_view(source.split, image, self.setup.recipe.input)] for image in images)
+    def predict(
+        self, source: Source, images: Sequence[int], for_training: bool = False
+    ) -> Iterator[ImageDetections]:
+        views = (
+            [prediction_view(source.split, image, self.setup.recipe.input)] for image in images
+        )
         for pixels, _ in self._load(source.split, views):
             with torch.no_grad(), self.setup.autocast():
                 [found] = self.model.eval()(pixels)
             boxes, scores = (found[name].float().cpu().numpy() for name in ("boxes", "scores"))
-            yield Found(boxes, scores, found["labels"].cpu().numpy() - 1)
+            yield ImageDetections(boxes, scores, found["labels"].cpu().numpy() - 1)
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
-        raise UnsupportedError("torchvision's detector computes another function, so it has no parity trace.")
+        raise UnsupportedError(
+            "torchvision's detector computes another function, so it has no parity trace."
+        )
 
     def environment(self) -> dict[str, str]:
         return {}
@@ -93,7 +110,10 @@ class Torchvision:
         setup, device = self.setup, self.setup.device
         loader = DataLoader(_Images(split), None, sampler=order, num_workers=setup.loader_workers)
         for group in setup.clock.loading(loader):
-            targets = [{"boxes": boxes.to(device), "labels": labels.to(device)} for _, boxes, labels in group]
+            targets = [
+                {"boxes": boxes.to(device), "labels": labels.to(device)}
+                for _, boxes, labels in group
+            ]
             yield [pixels.to(device).permute(2, 0, 1) / 255 for pixels, *_ in group], targets
 
 

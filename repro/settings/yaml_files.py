@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from repro.errors import InputError, unknown
 from repro.files import read_limited
-from repro.recipe import Settings
+from repro.settings.recipe import Settings
 
 MAX_YAML_BYTES = 1 << 20
 
@@ -22,7 +22,9 @@ def explain(error: ValidationError) -> str:
 def _complaint(item: Any) -> str:
     place, message = ".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")
     if item["type"] == "literal_error":
-        valid = re.findall(r"'(.*?)'", item["ctx"]["expected"]) or re.findall(r"\d+", item["ctx"]["expected"])
+        valid = re.findall(r"'(.*?)'", item["ctx"]["expected"]) or re.findall(
+            r"\d+", item["ctx"]["expected"]
+        )
         message = str(unknown("value", str(item["input"]), valid))
     return f"{place}: {message}" if place else message
 
@@ -48,7 +50,9 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is repeated", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is repeated", problem_mark=key.start_mark
+                )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 

@@ -56,7 +56,9 @@ def read_foreign(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except Exception as error:  # unpickling a damaged file can raise nearly anything
-        raise InputError(f"{path} is damaged, or is not a .safetensors or PyTorch file of weights.") from error
+        raise InputError(
+            f"{path} is damaged, or is not a .safetensors or PyTorch file of weights."
+        ) from error
 
 
 def _unpickle_tensors(path: Path) -> Any:

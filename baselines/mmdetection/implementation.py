@@ -24,16 +24,29 @@ from torch.utils.data import DataLoader
 
 from baselines.mmdetection import data, modules  # noqa: F401  (they register their classes)
 from baselines.mmdetection.build_operators import library_file
-from baselines.mmdetection.config import Config, dataset_config, iterations_per_step, model_config, optimiser_config
+from baselines.mmdetection.config import (
+    Config,
+    dataset_config,
+    iterations_per_step,
+    model_config,
+    optimiser_config,
+)
 from baselines.mmdetection.names import LOSSES, our_name
 from baselines.mmdetection.probe import Probe
 from baselines.mmdetection.tuning import tune
+from repro.backend import ranks
+from repro.backend.checkpoint import State
+from repro.backend.interface import (
+    Setup,
+    Source,
+    Trace,
+    allocate_gradients,
+    current_state,
+    restore_momentum,
+)
+from repro.backend.step_log import StepLog
 from repro.data.plan import prediction_view
-from repro.data.split import Found
-from repro.engine import ranks
-from repro.engine.checkpoint import State
-from repro.engine.journal import Journal
-from repro.engine.side import Setup, Source, Trace, allocate_gradients, current_state, restore_momentum
+from repro.data.split import ImageDetections
 from repro.files import write_text
 
 
@@ -57,35 +70,57 @@ class MMDetection:
 
     def tensors(self) -> dict[str, Tensor]:
         state = self.model.state_dict(keep_vars=True)
-        return {our_name(name): tensor for name, tensor in state.items() if "num_batches_tracked" not in name}
+        return {
+            our_name(name): tensor
+            for name, tensor in state.items()
+            if "num_batches_tracked" not in name
+        }
 
-    def train(self, source: Source, start: State, journal: Journal) -> None:
+    def train(self, source: Source, start: State, step_log: StepLog) -> None:
         config = {"model": self.model_config, **training_config(self.setup, source, start.step)}
         if ranks.rank() == 0:
-            write_text(self.setup.folder / "mmdetection" / "config.json", json.dumps(config, indent=1) + "\n")
+            write_text(
+                self.setup.folder / "mmdetection" / "config.json",
+                json.dumps(config, indent=1) + "\n",
+            )
         runner = _Runner(**{**mmengine.ConfigDict(config), "model": self.model})
-        runner.register_hook(_JournalHook(self.setup, self.tensors(), start, journal), priority="HIGHEST")
+        runner.register_hook(
+            _StepLogHook(self.setup, self.tensors(), start, step_log), priority="HIGHEST"
+        )
         runner.train()
 
-    def predict(self, source: Source, images: Sequence[int], for_training: bool = False) -> Iterator[Found]:
+    def predict(
+        self, source: Source, images: Sequence[int], for_training: bool = False
+    ) -> Iterator[ImageDetections]:
         recipe, model = self.setup.recipe, self.model.eval()
         if not recipe.has_roi_head:
-            model.bbox_head.test_cfg = model.train_cfg.rpn_proposal if for_training else model.test_cfg.rpn
-        dataset = DATASETS.build(dataset_config(recipe, source.file, source.proposals, training=False))
+            model.bbox_head.test_cfg = (
+                model.train_cfg.rpn_proposal if for_training else model.test_cfg.rpn
+            )
+        dataset = DATASETS.build(
+            dataset_config(recipe, source.file, source.proposals, training=False)
+        )
         views = [prediction_view(source.split, image, recipe.input) for image in images]
-        loader = DataLoader(dataset, sampler=views, collate_fn=pseudo_collate, num_workers=self.setup.loader_workers)
+        loader = DataLoader(
+            dataset, sampler=views, collate_fn=pseudo_collate, num_workers=self.setup.loader_workers
+        )
         for batch in self.setup.clock.loading(loader):
             with torch.no_grad():
                 [result] = model.test_step(batch)
             found = result.pred_instances.cpu().numpy()
-            yield Found(found.bboxes.astype(np.float32), found.scores, found.labels.astype(np.int64))
+            yield ImageDetections(
+                found.bboxes.astype(np.float32), found.scores, found.labels.astype(np.int64)
+            )
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
         Probe(self.model, self.setup.recipe, trace, replay)
 
     def environment(self) -> dict[str, str]:
         versions = {module.__name__: module.__version__ for module in (mmdet, mmcv, mmengine)}
-        return {**versions, "operators": "compiled mmcv" if self.compiled_operators else "torchvision"}
+        return {
+            **versions,
+            "operators": "compiled mmcv" if self.compiled_operators else "torchvision",
+        }
 
 
 def training_config(setup: Setup, train: Source, first_step: int) -> Config:
@@ -100,12 +135,16 @@ def training_config(setup: Setup, train: Source, first_step: int) -> Config:
         **optimiser,
         "train_dataloader": {
             "dataset": dataset_config(recipe, train.file, train.proposals, training=True),
-            "sampler": {"type": "PlannedSampler", "recipe": recipe.model_dump_json(), "first_step": first_step},
+            "sampler": {
+                "type": "PlannedSampler",
+                "recipe": recipe.model_dump_json(),
+                "first_step": first_step,
+            },
             "batch_size": recipe.train.images_per_loss,
             "num_workers": setup.loader_workers,
             "pin_memory": setup.on_cuda and tuned,
         },
-        # The journal times, logs and saves for every side alike.
+        # The step_log times, logs and saves for every side alike.
         "default_hooks": {"timer": None, "logger": None, "checkpoint": None},
         "randomness": {"seed": setup.seed},
         "visualizer": {"type": "Visualizer", "name": "unused", "vis_backends": None},
@@ -117,16 +156,22 @@ class _Runner(Runner):
     """The stock Runner moves the model to any GPU it sees, and writes its config out as Python source."""
 
     def wrap_model(self, _: Any, model: Any) -> Any:
-        return MMDistributedDataParallel(module=model, forward_sync_buffers=False) if ranks.count() > 1 else model
+        return (
+            MMDistributedDataParallel(module=model, forward_sync_buffers=False)
+            if ranks.count() > 1
+            else model
+        )
 
     def dump_config(self) -> None: ...
 
     def _log_env(self, _: Any) -> None: ...
 
 
-class _JournalHook(Hook):
-    def __init__(self, setup: Setup, tensors: dict[str, Tensor], start: State, journal: Journal) -> None:
-        self.setup, self.tensors, self.start, self.journal = setup, tensors, start, journal
+class _StepLogHook(Hook):
+    def __init__(
+        self, setup: Setup, tensors: dict[str, Tensor], start: State, step_log: StepLog
+    ) -> None:
+        self.setup, self.tensors, self.start, self.step_log = setup, tensors, start, step_log
         self.per_step = iterations_per_step(setup.recipe, ranks.count())
         self.totals: dict[str, Any] = defaultdict(float)
         self.share = 0.0  # of this iteration in the step's loss
@@ -142,7 +187,9 @@ class _JournalHook(Hook):
             runner.optim_wrapper.zero_grad = partial(optimiser.zero_grad, set_to_none=False)
         # DDP takes the mean over ranks.
         runner.optim_wrapper.scale_loss = lambda loss: loss * (self.share * ranks.count())
-        runner.train_loop.dataloader_iterator = self.setup.clock.loading(runner.train_loop.dataloader_iterator)
+        runner.train_loop.dataloader_iterator = self.setup.clock.loading(
+            runner.train_loop.dataloader_iterator
+        )
         self.setup.clock.restart()
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
@@ -151,10 +198,14 @@ class _JournalHook(Hook):
         self.share = 1 / groups if group < groups else 0
         # MMDetection samples with the global generator. Seeded for each group, a run repeats exactly when it is
         # resumed, and on any number of ranks.
-        entropy = [self.setup.seed, (self.start.step + step) * groups + group]
-        torch.default_generator.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        sample_seed = [self.setup.seed, (self.start.step + step) * groups + group]
+        torch.default_generator.manual_seed(
+            int(np.random.SeedSequence(sample_seed).generate_state(1)[0])
+        )
 
-    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
         for theirs, ours in LOSSES.items():
             if theirs in outputs:
                 self.totals[ours] += outputs[theirs].detach() * self.share
@@ -163,4 +214,4 @@ class _JournalHook(Hook):
             losses = {name: total.item() for name, total in self.totals.items()}
             self.totals.clear()
             state = partial(current_state, wrapper.optimizer, self.tensors, step + 1)
-            self.journal.step_done(step, losses, wrapper.optimizer.param_groups[0]["lr"], state)
+            self.step_log.step_done(step, losses, wrapper.optimizer.param_groups[0]["lr"], state)

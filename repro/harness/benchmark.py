@@ -6,21 +6,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
 from baselines.mmdetection.build_operators import library_file
 from repro.data.plan import Plan, prediction_view
 from repro.data.scenes import generated_scenes
 from repro.errors import InputError, UnsupportedError, unknown
 from repro.harness.experiment import Experiment
-from repro.harness.options import Options
-from repro.recipe import Recipe
 from repro.report.speeds import Speed
+from repro.runs import cluster
 from repro.runs.implementations import implementation
 from repro.runs.job import Timing
 from repro.runs.launcher import Launch, launch
 from repro.runs.progress import messages
 from repro.runs.record import read_log
+from repro.settings.recipe import Recipe
+from repro.settings.request import Request, Workload
 
 CONTENDERS = {
     "repro": ("repro", "tuned"),
@@ -34,29 +34,28 @@ WARM_UP_STEPS = 2
 _WARM_UPS_PER_SHAPE = 3  # to compile, to run once, and to record a CUDA graph
 
 
-class Workload(NamedTuple):
-    task: str = "rpn"
-    inference: bool = False
-    shape: str | None = None
-    objects: int | None = None
-    batch: int | None = None  # images a step on all devices; by default 2 on each
-    steps: int | None = None
-    repeats: int = 3
-    weights: Path | None = None
-
-
-class Race:
-    def __init__(self, options: Options, workload: Workload, per_device: int, scratch: Path) -> None:
+class Benchmark:
+    def __init__(
+        self, request: Request, workload: Workload, per_device: int, scratch: Path
+    ) -> None:
         self.workload, self.per_device, self.scratch = workload, per_device, scratch
-        self.experiment = Experiment(_timing_options(options, workload, per_device, scratch), [ROWS[workload.task]])
+        self.experiment = Experiment(
+            _timing_options(request, workload, per_device, scratch), [ROWS[workload.task]]
+        )
         self.recipe = self.experiment.catalog.recipe(ROWS[workload.task])
         # Judged on the whole schedule, so that what is timed is what a real run would do.
         self.compiled = not workload.inference and self.experiment.compiles(
-            options.catalog().recipe(ROWS[workload.task])
+            request.catalog().recipe(ROWS[workload.task])
         )
         self.steps = workload.steps or (3 if self.experiment.device == "cpu" else 100)
-        self.model = f"ResNet-{self.recipe.backbone.depth} at short side {self.recipe.input.short_side}"
-        self.images = f"generated scenes of {workload.shape}" if workload.shape else self.experiment.dataset.name
+        self.model = (
+            f"ResNet-{self.recipe.backbone.depth} at short side {self.recipe.input.short_side}"
+        )
+        self.images = (
+            f"generated scenes of {workload.shape}"
+            if workload.shape
+            else self.experiment.dataset.name
+        )
         self.images += f" with {workload.objects} objects each" * bool(workload.objects)
         self.environment: dict[str, str] = {}
         self.canvases: set[tuple[int, int]] = set()
@@ -69,7 +68,12 @@ class Race:
                 raise unknown("implementation", impl, CONTENDERS)
         if "mmdet-compiled-ops" in impls and not library_file().exists():
             raise InputError("mmcv's operators are not built. Run `tox -e mmcv-ops`.")
-        chosen = list(dict.fromkeys(impls)) or ["repro", "mmdet-stock", "mmdet-tuned", *self._also_applies()]
+        chosen = list(dict.fromkeys(impls)) or [
+            "repro",
+            "mmdet-stock",
+            "mmdet-tuned",
+            *self._also_applies(),
+        ]
         for impl in chosen:
             side = implementation(CONTENDERS[impl][0], only_timed=True)
             side.check_installed()
@@ -81,13 +85,17 @@ class Race:
         for repeat in range(repeats):
             for speed in speeds:
                 self._time(speed, repeat)
-                messages.print(f"{speed.impl} on {devices}, repeat {repeat + 1}: {speed.repeats[-1]:.3g} images/s")
+                messages.print(
+                    f"{speed.impl} on {devices}, repeat {repeat + 1}: {speed.repeats[-1]:.3g} images/s"
+                )
         # The peak is the machine's, and a busy spell can only lower a probe of it.
         peak = max(speed.peak_flops_per_s for speed in speeds)
         return [replace(speed, peak_flops_per_s=peak) for speed in speeds]
 
     def method(self, batch: int) -> list[str]:
-        weights = self.workload.weights or f"{self.recipe.backbone.weights} backbone, untrained heads"
+        weights = (
+            self.workload.weights or f"{self.recipe.backbone.weights} backbone, untrained heads"
+        )
         return [
             f"Recipe {self.experiment.context.recipe}, {self.model} ({weights}), "
             f"{batch} a step of {self.images}; {self.environment['hardware']}.",
@@ -102,10 +110,14 @@ class Race:
             implementation("torchvision", only_timed=True).caveat(self.recipe)
         except UnsupportedError:
             return []
-        return ["torchvision"] if self.experiment.options.ranks == 1 else []
+        return ["torchvision"] if cluster.rank_count(self.experiment.request.nproc) == 1 else []
 
     def _time(self, speed: Speed, repeat: int) -> None:
-        (side, variant), batch, first = CONTENDERS[speed.impl], self.per_device * speed.devices, repeat == 0
+        (side, variant), batch, first = (
+            CONTENDERS[speed.impl],
+            self.per_device * speed.devices,
+            repeat == 0,
+        )
         timed = self._window(self.recipe.with_training(batch=batch))
         job = self.experiment.job(
             side,
@@ -130,11 +142,16 @@ class Race:
         speed.peak_memory_bytes = max(speed.peak_memory_bytes, measured["peak_memory_bytes"])
         if first:
             # FLOPs were counted on the step after the window, and go with the area of the canvas.
-            areas = [h * w for (h, w), _ in zip(self._canvases(job.recipe), range(timed[-1] + 2), strict=False)]
+            areas = [
+                h * w
+                for (h, w), _ in zip(self._canvases(job.recipe), range(timed[-1] + 2), strict=False)
+            ]
             to_window = sum(areas[step] for step in timed) / len(timed) / areas[-1]
             speed.flops_per_image = measured["flops_per_step"] / batch * to_window
             speed.peak_flops_per_s = measured["peak_flops_per_s"]
-        self.environment = outcome.environment | self.environment  # the first runs are those on every device
+        self.environment = (
+            outcome.environment | self.environment
+        )  # the first runs are those on every device
 
     def _window(self, recipe: Recipe) -> list[int]:
         """The steps that are timed. They are the same for every implementation and repeat."""
@@ -152,21 +169,34 @@ class Race:
     def _canvases(self, recipe: Recipe) -> Iterator[tuple[int, int]]:
         dataset = self.experiment.dataset
         if self.workload.inference:
-            return (prediction_view(dataset.val, step % len(dataset.val), recipe.input).canvas for step in count())
+            return (
+                prediction_view(dataset.val, step % len(dataset.val), recipe.input).canvas
+                for step in count()
+            )
         plan = Plan(dataset.train, recipe, seed=0)
         return (plan.groups(step)[0][0].canvas for step in count())
 
 
-def _timing_options(options: Options, workload: Workload, per_device: int, scratch: Path) -> Options:
+def _timing_options(
+    request: Request, workload: Workload, per_device: int, scratch: Path
+) -> Request:
     settings = ["train.rate=0.0001", "input.train_images=2048", "input.val_images=256"]
     settings += ["train.images_per_loss=1"] * (per_device % 2)
     if workload.shape:
         sides = re.fullmatch(r"(\d{2,4})x(\d{2,4})", workload.shape)
-        if not sides or options.source.is_given or not all(32 <= int(side) <= 8192 for side in sides.groups()):
-            raise InputError("--shape is HEIGHTxWIDTH, such as 800x1344, from 32 to 8192, and excludes --data.")
+        if (
+            not sides
+            or request.names_data
+            or not all(32 <= int(side) <= 8192 for side in sides.groups())
+        ):
+            raise InputError(
+                "--shape is HEIGHTxWIDTH, such as 800x1344, from 32 to 8192, and excludes --data."
+            )
         size = int(sides[1]), int(sides[2])
         settings += [f"input.short_side={min(size)}", f"input.long_side={max(size)}"]
-        options = replace(options, data=generated_scenes(size, workload.objects))
+        request = replace(request, data=generated_scenes(size, workload.objects))
     elif workload.objects:
         raise InputError("--objects goes with --shape.")
-    return replace(options, overrides=[*settings, *options.overrides], out=scratch, checkpoint_seconds=1e9)
+    return replace(
+        request, overrides=[*settings, *request.overrides], out=scratch, checkpoint_seconds=1e9
+    )

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from repro.engine import ranks
-from repro.engine.card import ModelCard
-from repro.engine.checkpoint import State, load_model, save_model
+from repro.backend import ranks
+from repro.backend.card import ModelCard
+from repro.backend.checkpoint import State, load_model, save_model
 from repro.errors import DivergedError, RunError, listing
 from repro.files import write_text
 
@@ -37,7 +37,7 @@ class Clock:
 
 
 @dataclass
-class Journal:
+class StepLog:
     """Every rank keeps one, and only the first rank's writes."""
 
     folder: Path
@@ -45,11 +45,16 @@ class Journal:
     clock: Clock
     checkpoint_seconds: float
     files_of_step: Callable[[int], list[str]]
-    watchers: list[Callable[[int, dict[str, float]], None]] = field(default_factory=list)  # of steps done and losses
+    watchers: list[Callable[[int, dict[str, float]], None]] = field(
+        default_factory=list
+    )  # of steps done and losses
     stop_requested: bool = False
 
     def __post_init__(self) -> None:
-        self.log, self.checkpoint = self.folder / "log.jsonl", self.folder / "checkpoint.safetensors"
+        self.log, self.checkpoint = (
+            self.folder / "log.jsonl",
+            self.folder / "checkpoint.safetensors",
+        )
         self._last_saved = time.perf_counter()
 
     def resume(self) -> State | None:
@@ -60,7 +65,9 @@ class Journal:
             write_text(self.log, "".join(lines[: state.step if state else 0]))
         return state
 
-    def step_done(self, step: int, losses: dict[str, float], rate: float, state: Callable[[], State]) -> None:
+    def step_done(
+        self, step: int, losses: dict[str, float], rate: float, state: Callable[[], State]
+    ) -> None:
         """Call after the update of `step`, counted from 0, with this rank's part of the losses.
 
         Reading them has waited for the device, and summing them waits for the slowest rank.
@@ -76,11 +83,16 @@ class Journal:
         if ranks.rank() == 0:
             try:
                 with self.log.open("a") as log:
-                    log.write(json.dumps({"step": step + 1, **times, "rate": rate, "losses": losses}) + "\n")
+                    log.write(
+                        json.dumps({"step": step + 1, **times, "rate": rate, "losses": losses})
+                        + "\n"
+                    )
                 if stopping or time.perf_counter() - self._last_saved >= self.checkpoint_seconds:
                     self._save(state())
             except (OSError, SafetensorError) as error:
-                raise RunError(f"Cannot write to {self.folder}: {error}. {self._what_is_kept()}") from error
+                raise RunError(
+                    f"Cannot write to {self.folder}: {error}. {self._what_is_kept()}"
+                ) from error
         if stopping:
             ranks.wait_for_all()  # torchrun ends every rank once one has gone, so the checkpoint must be whole
             raise KeyboardInterrupt

@@ -10,10 +10,10 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from repro.data.split import Found, Split
-from repro.engine.checkpoint import State, check_fit, load_model
-from repro.engine.journal import Clock, Journal
-from repro.recipe import Recipe
+from repro.backend.checkpoint import State, check_fit, load_model
+from repro.backend.step_log import Clock, StepLog
+from repro.data.split import ImageDetections, Split
+from repro.settings.recipe import Recipe
 
 Trace = dict[str, Tensor]  # "stage/part" -> values
 _FULL_SIZE_IMAGE = 800 * 1344
@@ -64,14 +64,18 @@ class Setup:
         """A CPU is quickest on what stays in its cache, and a GPU on all that its memory holds."""
         if not self.on_cuda:
             return _FULL_SIZE_IMAGE // 2
-        return _FULL_SIZE_IMAGE * max(2, torch.cuda.get_device_properties(self.device).total_memory >> 32)
+        return _FULL_SIZE_IMAGE * max(
+            2, torch.cuda.get_device_properties(self.device).total_memory >> 32
+        )
 
     def compile(self, function: Callable[..., Any]) -> Any:
         """For fixed shapes, and on a GPU with CUDA graphs."""
         return torch.compile(function, dynamic=False, options={"triton.cudagraphs": self.on_cuda})
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.precision == "bf16")
+        return torch.autocast(
+            torch.device(self.device).type, torch.bfloat16, enabled=self.precision == "bf16"
+        )
 
 
 class Side(Protocol):
@@ -82,10 +86,12 @@ class Side(Protocol):
     def tensors(self) -> dict[str, Tensor]:
         """The live parameters and BN statistics."""
 
-    def train(self, source: Source, start: State, journal: Journal) -> None:
-        """Run the steps from `start.step` on, with its momentum and the live weights, reporting each to `journal`."""
+    def train(self, source: Source, start: State, step_log: StepLog) -> None:
+        """Run the steps from `start.step` on, with its momentum and the live weights, reporting each to `step_log`."""
 
-    def predict(self, source: Source, images: Sequence[int], for_training: bool = False) -> Iterator[Found]:
+    def predict(
+        self, source: Source, images: Sequence[int], for_training: bool = False
+    ) -> Iterator[ImageDetections]:
         """Answers for `images`, in order. `for_training` asks an RPN for its training proposals."""
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
@@ -101,7 +107,9 @@ def set_kernel_rules(setup: Setup) -> None:
     # Each new shape starts a search, which pays only when there are few shapes and many steps.
     torch.backends.cudnn.benchmark = setup.compiled and setup.variant != "stock"
     if setup.compiled:
-        torch._dynamo.config.recompile_limit = 64  # a graph for each canvas, where the default stops at 8
+        torch._dynamo.config.recompile_limit = (
+            64  # a graph for each canvas, where the default stops at 8
+        )
 
 
 def copy_into(tensors: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
@@ -114,7 +122,9 @@ def load_into(tensors: dict[str, Tensor], model_file: Path) -> None:
     """A detector's file also serves as the RPN inside it."""
     weights = load_model(model_file)[1].weights
     if not any(name.startswith("roi_head.") for name in tensors):
-        weights = {name: values for name, values in weights.items() if not name.startswith("roi_head.")}
+        weights = {
+            name: values for name, values in weights.items() if not name.startswith("roi_head.")
+        }
     check_fit(weights, {name: tensor.shape for name, tensor in tensors.items()}, model_file)
     copy_into(tensors, weights)
 
@@ -127,11 +137,20 @@ def allocate_gradients(model: torch.nn.Module) -> None:
             parameter.grad = torch.zeros_like(parameter)
 
 
-def restore_momentum(optimiser: torch.optim.Optimizer, tensors: dict[str, Tensor], start: State) -> None:
+def restore_momentum(
+    optimiser: torch.optim.Optimizer, tensors: dict[str, Tensor], start: State
+) -> None:
     for name, values in start.momentum.items():
-        optimiser.state[tensors[name]]["momentum_buffer"] = torch.empty_like(tensors[name]).copy_(values)
+        optimiser.state[tensors[name]]["momentum_buffer"] = torch.empty_like(tensors[name]).copy_(
+            values
+        )
 
 
 def current_state(optimiser: torch.optim.Optimizer, tensors: dict[str, Tensor], step: int) -> State:
-    buffers = {name: optimiser.state.get(tensor, {}).get("momentum_buffer") for name, tensor in tensors.items()}
-    return State(tensors, {name: buffer for name, buffer in buffers.items() if buffer is not None}, step)
+    buffers = {
+        name: optimiser.state.get(tensor, {}).get("momentum_buffer")
+        for name, tensor in tensors.items()
+    }
+    return State(
+        tensors, {name: buffer for name, buffer in buffers.items() if buffer is not None}, step
+    )

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from repro.errors import InputError
-from repro.recipe import Recipe
+from repro.settings.recipe import Recipe
 
 FORMAT = 1
 

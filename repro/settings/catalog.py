@@ -10,8 +10,8 @@ from pydantic import ValidationError, model_validator
 
 from repro.errors import InputError, unknown
 from repro.files import RESOURCES
-from repro.recipe import Recipe, Settings, Task
-from repro.settings_files import explain, parse_yaml, read_settings, read_yaml
+from repro.settings.recipe import Recipe, Settings, Task
+from repro.settings.yaml_files import explain, parse_yaml, read_settings, read_yaml
 
 CONFIGS = RESOURCES / "configs"
 Layer = dict[str, dict[str, Any]]  # section -> setting -> value
@@ -79,7 +79,11 @@ class Catalog:
 
     @classmethod
     def load(
-        cls, recipe: str = "paper", profile: str = "demo", overrides: Sequence[str] = (), anchors: str | None = None
+        cls,
+        recipe: str = "paper",
+        profile: str = "demo",
+        overrides: Sequence[str] = (),
+        anchors: str | None = None,
     ) -> Self:
         profiles = read_yaml(CONFIGS / "profiles.yaml")
         if profile not in profiles:
@@ -93,7 +97,9 @@ class Catalog:
         rows = built_in_rows() | custom.rows
         _check_row_links(rows)
         base, scale = read_settings(built_in[base_name], RecipeFile), Profile(**profiles[profile])
-        chosen = _merge(anchor_set(anchors).settings if anchors else {}, _parse_overrides(overrides))
+        chosen = _merge(
+            anchor_set(anchors).settings if anchors else {}, _parse_overrides(overrides)
+        )
         return cls(Path(recipe).stem, base_name, profile, base, custom, scale, chosen, rows)
 
     def row(self, name: str) -> Row:
@@ -135,8 +141,12 @@ class Catalog:
     @property
     def changes(self) -> dict[str, Any]:
         """The settings that the user changed."""
-        layer = reduce(_merge, [self.custom.settings, self.custom.detector_settings, self.overrides])
-        return {f"{section}.{key}": value for section in layer for key, value in layer[section].items()}
+        layer = reduce(
+            _merge, [self.custom.settings, self.custom.detector_settings, self.overrides]
+        )
+        return {
+            f"{section}.{key}": value for section in layer for key, value in layer[section].items()
+        }
 
     @property
     def is_whole_protocol(self) -> bool:
@@ -188,8 +198,12 @@ def _check_row_links(rows: Mapping[str, Row]) -> None:
             if link is not None and link not in earlier:
                 raise unknown(f"row, needed by {name} and so listed before it,", link, earlier)
         proposer = earlier.get(row.proposals_from or "")
-        if not row.same_as and (row.task == "fast") != (proposer is not None and proposer.task == "rpn"):
-            raise InputError(f"Row {name}: `task: fast` and `proposals_from: <an RPN row>` go together.")
+        if not row.same_as and (row.task == "fast") != (
+            proposer is not None and proposer.task == "rpn"
+        ):
+            raise InputError(
+                f"Row {name}: `task: fast` and `proposals_from: <an RPN row>` go together."
+            )
         earlier[name] = row
 
 
@@ -203,7 +217,9 @@ def _parse_overrides(assignments: Sequence[str]) -> Layer:
         name, equals, text = assignment.partition("=")
         section, dot, key = name.strip().partition(".")
         if not (equals and dot):
-            raise InputError(f"--set takes section.setting=value, such as train.steps=100, not {assignment!r}.")
+            raise InputError(
+                f"--set takes section.setting=value, such as train.steps=100, not {assignment!r}."
+            )
         # A path is text, whatever YAML would make of its colons and hashes.
         value = text if key == "weights" else parse_yaml(text, f"--set {name}")
         layer.setdefault(section, {})[key] = value

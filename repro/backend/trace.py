@@ -9,19 +9,29 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from repro.engine.checkpoint import State
-from repro.engine.journal import Journal
-from repro.engine.side import Side, Source, Trace, copy_into
-from repro.recipe import Recipe
+from repro.backend.checkpoint import State
+from repro.backend.interface import Side, Source, Trace, copy_into
+from repro.backend.step_log import StepLog
+from repro.settings.recipe import Recipe
 
 
 def trace_side(
-    side: Side, recipe: Recipe, train: Source, val: Source, start: State, journal: Journal, replay: Trace
+    side: Side,
+    recipe: Recipe,
+    train: Source,
+    val: Source,
+    start: State,
+    step_log: StepLog,
+    replay: Trace,
 ) -> Trace:
     trace: Trace = {}
     copy_into(side.tensors(), start.weights)
     # An RPN alone also stores proposals for a Fast R-CNN to train on, with settings of their own.
-    stages = {"detections": False} if recipe.has_roi_head else {"proposals": False, "training proposals": True}
+    stages = (
+        {"detections": False}
+        if recipe.has_roi_head
+        else {"proposals": False, "training proposals": True}
+    )
     with _ties_broken(side):
         for stage, for_training in stages.items():
             for image, found in enumerate(side.predict(val, range(len(val.split)), for_training)):
@@ -34,9 +44,9 @@ def trace_side(
 
     side.watch(train, trace, replay)
     with register_optimizer_step_pre_hook(record_gradients):
-        side.train(train, start, journal)
+        side.train(train, start, step_log)
 
-    for name, value in json.loads(journal.log.read_text().splitlines()[0])["losses"].items():
+    for name, value in json.loads(step_log.log.read_text().splitlines()[0])["losses"].items():
         trace[f"{'RPN' if name.startswith('rpn') else 'RoI'} losses/{name}"] = torch.tensor(
             [value], dtype=torch.float64
         )
@@ -49,11 +59,15 @@ def trace_side(
 def _ties_broken(side: Side) -> AbstractContextManager[Any]:
     """Add the same faint noise to every side's pyramid. Upsampling repeats cells, so that scores tie, and
     the last bit of rounding would decide which box survives NMS."""
-    outputs = {id(tensor) for name, tensor in side.tensors().items() if name.startswith("pyramid.output.")}
+    outputs = {
+        id(tensor) for name, tensor in side.tensors().items() if name.startswith("pyramid.output.")
+    }
 
     def add_noise(module: nn.Module, _: Any, maps: Tensor) -> Any:
         if id(getattr(module, "weight", None)) not in outputs:
             return None
-        return maps + 1e-7 * torch.rand(maps.shape[1:], generator=torch.Generator().manual_seed(0)).to(maps)
+        return maps + 1e-7 * torch.rand(
+            maps.shape[1:], generator=torch.Generator().manual_seed(0)
+        ).to(maps)
 
     return nn.modules.module.register_module_forward_hook(add_noise)

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from repro.engine.card import FORMAT, ModelCard, load_card
+from repro.backend.card import FORMAT, ModelCard, load_card
 from repro.errors import InputError, listing
 from repro.files import atomic
 
@@ -27,20 +27,37 @@ class State(NamedTuple):
 
 def save_model(path: Path, card: ModelCard, state: State) -> None:
     tensors = state.weights | {_MOMENTUM + name: values for name, values in state.momentum.items()}
-    metadata = {"fpn_repro_format": str(FORMAT), "card": card.model_dump_json(), "step": str(state.step)}
+    metadata = {
+        "fpn_repro_format": str(FORMAT),
+        "card": card.model_dump_json(),
+        "step": str(state.step),
+    }
     with atomic(path) as partial:
-        save_file({name: values.detach().cpu().contiguous() for name, values in tensors.items()}, partial, metadata)
+        save_file(
+            {name: values.detach().cpu().contiguous() for name, values in tensors.items()},
+            partial,
+            metadata,
+        )
 
 
 def load_model(path: Path) -> tuple[ModelCard, State]:
     card = load_card(path)
     with safe_open(path, "pt") as file:
-        tensors, step = {name: file.get_tensor(name) for name in file.offset_keys()}, int(file.metadata()["step"])
-    momentum = {name.removeprefix(_MOMENTUM): tensors.pop(name) for name in list(tensors) if _MOMENTUM in name}
+        tensors, step = (
+            {name: file.get_tensor(name) for name in file.offset_keys()},
+            int(file.metadata()["step"]),
+        )
+    momentum = {
+        name.removeprefix(_MOMENTUM): tensors.pop(name)
+        for name in list(tensors)
+        if _MOMENTUM in name
+    }
     return card, State(tensors, momentum, step)
 
 
-def check_fit(weights: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], origin: Path) -> None:
+def check_fit(
+    weights: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], origin: Path
+) -> None:
     """Refuse weights that do not fill a model exactly. Loading what fits would give a silently worse one."""
     faults = {
         "missing": [name for name in shapes if name not in weights],
@@ -51,5 +68,9 @@ def check_fit(weights: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]
             if name in weights and tuple(weights[name].shape) != tuple(shape)
         ],
     }
-    if found := [f"{len(names)} {fault}: {listing(names, 3)}" for fault, names in faults.items() if names]:
-        raise InputError(f"The weights in {origin} do not fit the recipe's model. {'. '.join(found)}.")
+    if found := [
+        f"{len(names)} {fault}: {listing(names, 3)}" for fault, names in faults.items() if names
+    ]:
+        raise InputError(
+            f"The weights in {origin} do not fit the recipe's model. {'. '.join(found)}."
+        )

@@ -166,7 +166,11 @@ class Recipe(Settings):
 
     @property
     def head_channels(self) -> int:
-        return self.pyramid.channels if self.pyramid.enabled else self.backbone.channels(self.levels[0])
+        return (
+            self.pyramid.channels
+            if self.pyramid.enabled
+            else self.backbone.channels(self.levels[0])
+        )
 
     @property
     def anchors_per_cell(self) -> int:
@@ -183,16 +187,23 @@ class Recipe(Settings):
     def _settings_fit_together(self) -> Self:
         rpn, roi, train, pyramid = self.rpn, self.roi, self.train, self.pyramid
         rules = {
-            "input.long_side must be at least input.short_side": self.input.long_side >= self.input.short_side,
-            "rpn.negative_iou must not exceed rpn.positive_iou": rpn.negative_iou <= rpn.positive_iou,
-            "train.batch must be a multiple of train.images_per_loss": train.batch % train.images_per_loss == 0,
-            "anchors.sizes needs one size for each of rpn.levels": len(rpn.levels) in (1, len(self.anchors.sizes)),
+            "input.long_side must be at least input.short_side": self.input.long_side
+            >= self.input.short_side,
+            "rpn.negative_iou must not exceed rpn.positive_iou": rpn.negative_iou
+            <= rpn.positive_iou,
+            "train.batch must be a multiple of train.images_per_loss": train.batch
+            % train.images_per_loss
+            == 0,
+            "anchors.sizes needs one size for each of rpn.levels": len(rpn.levels)
+            in (1, len(self.anchors.sizes)),
             "rpn.levels and roi.levels must each rise in steps of one": all(
-                levels == tuple(range(levels[0], levels[-1] + 1)) for levels in (rpn.levels, roi.levels)
+                levels == tuple(range(levels[0], levels[-1] + 1))
+                for levels in (rpn.levels, roi.levels)
             ),
             "without a pyramid, all heads must read one level from 2 to 5": pyramid.enabled
             or (len(self.levels) == 1 and self.levels[0] <= TOP_LEVEL),
-            "a pyramid needs pyramid.lateral or pyramid.top_down": pyramid.lateral or pyramid.top_down,
+            "a pyramid needs pyramid.lateral or pyramid.top_down": pyramid.lateral
+            or pyramid.top_down,
             "the conv5 head reads level 4 of a backbone with no pyramid": not self.has_roi_head
             or roi.head != "conv5"
             or (roi.levels == (4,) and not pyramid.enabled),

@@ -11,24 +11,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from repro.backend.checkpoint import check_fit, load_model
+from repro.backend.foreign import read_foreign
 from repro.data.split import Array
-from repro.engine.checkpoint import check_fit, load_model
-from repro.engine.foreign import read_foreign
 
 _RESNET_PART = re.compile(r"backbone\.|roi_head\.(?=layer4\.)")
 
 
 def starting_weights(
-    shapes: Mapping[str, Sequence[int]], seed: int, imagenet: Path | None, earlier_model: Path | None = None
+    shapes: Mapping[str, Sequence[int]],
+    seed: int,
+    imagenet: Path | None,
+    earlier_model: Path | None = None,
 ) -> dict[str, Tensor]:
     """Each tensor comes from the earlier model if that has it, else from ImageNet, else from the seed."""
     given = _from_imagenet(imagenet, shapes) if imagenet else {}
     if earlier_model:
-        inherited = {name: values for name, values in load_model(earlier_model)[1].weights.items() if name in shapes}
+        inherited = {
+            name: values
+            for name, values in load_model(earlier_model)[1].weights.items()
+            if name in shapes
+        }
         check_fit(inherited, {name: shapes[name] for name in inherited}, earlier_model)
         given |= inherited
     return {
-        name: given[name] if name in given else torch.from_numpy(_draw(name, tuple(shape), seed)).float()
+        name: given[name]
+        if name in given
+        else torch.from_numpy(_draw(name, tuple(shape), seed)).float()
         for name, shape in shapes.items()
     }
 
@@ -37,7 +46,11 @@ def _from_imagenet(file: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str,
     ours = {_RESNET_PART.sub("", name): name for name in shapes if _RESNET_PART.match(name)}
     # The classifier is never used, and neither are the last stages of a backbone that ends early.
     unused = {"fc", "layer2", "layer3", "layer4"} - {name.split(".")[0] for name in ours}
-    weights = {name: values for name, values in read_foreign(file)[0].items() if name.split(".")[0] not in unused}
+    weights = {
+        name: values
+        for name, values in read_foreign(file)[0].items()
+        if name.split(".")[0] not in unused
+    }
     check_fit(weights, {theirs: shapes[name] for theirs, name in ours.items()}, file)
     return {name: weights[theirs] for theirs, name in ours.items()}
 
@@ -45,10 +58,16 @@ def _from_imagenet(file: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str,
 def _draw(name: str, shape: tuple[int, ...], seed: int) -> Array:
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
-    if _RESNET_PART.match(name):  # a stand-in for ImageNet, with BN statistics that are not neutral either
+    if _RESNET_PART.match(
+        name
+    ):  # a stand-in for ImageNet, with BN statistics that are not neutral either
         if len(shape) > 1:
             return rng.normal(0, fan_in**-0.5, shape)
-        return rng.uniform(0.7, 1.3, shape) if name.endswith(("weight", "var")) else rng.normal(0, 0.1, shape)
+        return (
+            rng.uniform(0.7, 1.3, shape)
+            if name.endswith(("weight", "var"))
+            else rng.normal(0, 0.1, shape)
+        )
     if name.endswith("bias"):
         return np.zeros(shape)
     if name.startswith(("pyramid.", "roi_head.fc")):

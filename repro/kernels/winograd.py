@@ -25,7 +25,11 @@ def _values_at_points(terms: int) -> Any:
 # Each acts on both axes of a flattened tile: [36, 36], [36, 9] and [16, 36].
 _FROM_INPUT, _FROM_KERNEL, _TO_OUTPUT = (
     torch.from_numpy(np.kron(matrix, matrix))
-    for matrix in (np.linalg.inv(_values_at_points(6)).T, _values_at_points(3), _values_at_points(_TILE).T)
+    for matrix in (
+        np.linalg.inv(_values_at_points(6)).T,
+        _values_at_points(3),
+        _values_at_points(_TILE).T,
+    )
 )
 
 
@@ -36,19 +40,35 @@ class Conv3x3(torch.autograd.Function):
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
         context.save_for_backward(x, weight)
         context.stride = stride
-        return _winograd(x, weight, bias) if stride == 1 else F.conv2d(x, weight, bias, stride, padding=1)
+        return (
+            _winograd(x, weight, bias)
+            if stride == 1
+            else F.conv2d(x, weight, bias, stride, padding=1)
+        )
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), stride, wanted = context.saved_tensors, context.stride, context.needs_input_grad
+        (x, weight), stride, wanted = (
+            context.saved_tensors,
+            context.stride,
+            context.needs_input_grad,
+        )
         of_x = of_weight = None
         if wanted[0] and stride == 1:
             of_x = _winograd(gradient, weight.transpose(0, 1).flip(2, 3), x.new_zeros(()))
         elif wanted[0]:
             of_x = conv2d_input(x.shape, weight, gradient, stride, padding=1)
         if wanted[1]:
-            taps = _taps_by_winograd(x, gradient) if stride == 1 else _taps_one_by_one(x, gradient, stride)
-            of_weight = taps.unflatten(0, (3, 3)).permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
+            taps = (
+                _taps_by_winograd(x, gradient)
+                if stride == 1
+                else _taps_one_by_one(x, gradient, stride)
+            )
+            of_weight = (
+                taps.unflatten(0, (3, 3))
+                .permute(2, 3, 0, 1)
+                .contiguous(memory_format=torch.channels_last)
+            )
         return of_x, of_weight, gradient.sum(dim=(0, 2, 3)) if wanted[2] else None, None
 
 
@@ -68,14 +88,22 @@ def _winograd(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     kernels, parts = kernels.view(-1, 1, 1, channels).permute(0, 3, 1, 2), []
     for tiles in _transformed_tiles(x, _FROM_INPUT, border=1):
         # The 36 matrix products, as the groups of one convolution.
-        products = F.conv2d(as_map(tiles.flatten(1)), kernels, None, 1, 0, pointwise_dilation(), _POINTS)
+        products = F.conv2d(
+            as_map(tiles.flatten(1)), kernels, None, 1, 0, pointwise_dilation(), _POINTS
+        )
         table = products.permute(0, 2, 3, 1).reshape(-1, len(weight))
-        parts.append(_weighted_sums(table, torch.arange(0, len(table), _POINTS), torch.arange(_POINTS), _TO_OUTPUT))
+        parts.append(
+            _weighted_sums(
+                table, torch.arange(0, len(table), _POINTS), torch.arange(_POINTS), _TO_OUTPUT
+            )
+        )
 
     rows, columns = -(-height // _TILE), -(-width // _TILE)
     result = x.new_empty(count, rows * _TILE, columns * _TILE, len(weight))
     bands = result.view(-1, _TILE, columns, _TILE, len(weight)).transpose(1, 2)
-    for band, cells in zip(bands.split([len(part) // columns for part in parts]), parts, strict=True):
+    for band, cells in zip(
+        bands.split([len(part) // columns for part in parts]), parts, strict=True
+    ):
         torch.add(cells.view(band.shape), bias, out=band)
     # Detached, because autograd forbids changing in place a view that a custom function has returned.
     return result[:, :height, :width].contiguous().permute(0, 3, 1, 2).detach()
@@ -83,13 +111,21 @@ def _winograd(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def _taps_by_winograd(x: Tensor, gradient: Tensor) -> Tensor:
     """[9, outputs, inputs] The gradient of the kernel."""
-    tiles = _transformed_tiles(x, _FROM_INPUT, border=1), _transformed_tiles(gradient, _TO_OUTPUT.T, border=0)
-    parts = (_products(inputs.unbind(1), outputs.unbind(1)) for inputs, outputs in zip(*tiles, strict=True))
+    tiles = (
+        _transformed_tiles(x, _FROM_INPUT, border=1),
+        _transformed_tiles(gradient, _TO_OUTPUT.T, border=0),
+    )
+    parts = (
+        _products(inputs.unbind(1), outputs.unbind(1))
+        for inputs, outputs in zip(*tiles, strict=True)
+    )
     return torch.tensordot(_FROM_KERNEL.T.to(x), sum(parts, next(parts)), dims=1)
 
 
 def _taps_one_by_one(x: Tensor, gradient: Tensor, stride: int) -> Tensor:
-    windows = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, stride).unfold(2, 3, stride)
+    windows = (
+        F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, stride).unfold(2, 3, stride)
+    )
     inputs = (windows[..., row, column].flatten(0, 2) for row in range(3) for column in range(3))
     return _products(inputs, [gradient.permute(0, 2, 3, 1).flatten(0, 2)] * 9)
 
@@ -97,7 +133,9 @@ def _taps_one_by_one(x: Tensor, gradient: Tensor, stride: int) -> Tensor:
 def _products(inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> Tensor:
     """[P, O, I] `b.T @ a` for P pairs of a [T, I] and b [T, O]."""
     products = [
-        conv2d_weight(as_map(a), (b.shape[1], a.shape[1], 1, 1), as_map(b), dilation=pointwise_dilation())
+        conv2d_weight(
+            as_map(a), (b.shape[1], a.shape[1], 1, 1), as_map(b), dilation=pointwise_dilation()
+        )
         for a, b in zip(inputs, outputs, strict=True)
     ]
     return torch.stack(products)[..., 0, 0]
@@ -106,7 +144,9 @@ def _products(inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> Tensor:
 def _transformed_tiles(x: Tensor, matrix: Tensor, border: int) -> Iterator[Tensor]:
     """[T, 36, C] for some rows of tiles at a time, each tile read with `border` cells around it."""
     padding = [side for length in x.shape[:1:-1] for side in (border, border + -length % _TILE)]
-    padded = F.pad(x.permute(0, 2, 3, 1), [0, 0, *padding]) if any(padding) else x.permute(0, 2, 3, 1)
+    padded = (
+        F.pad(x.permute(0, 2, 3, 1), [0, 0, *padding]) if any(padding) else x.permute(0, 2, 3, 1)
+    )
     cells, side = torch.arange(padded.shape[:3].numel()).view(padded.shape[:3]), _TILE + 2 * border
     corners = cells.unfold(1, side, _TILE).unfold(2, side, _TILE)[..., 0, 0].flatten(0, 1)
     table, steps = padded.detach().flatten(0, 2).contiguous(), cells[0, :side, :side].flatten()
@@ -118,6 +158,11 @@ def _weighted_sums(table: Tensor, corners: Tensor, steps: Tensor, matrix: Tensor
     """[T, Q, C] `matrix` [Q, K] times the rows `corner + steps` [K] of `table`, for each of `corners` [T]."""
     used = matrix.abs() > 1e-12
     rows = (corners.int()[:, None] + steps.int().expand_as(used)[used]).flatten()
-    lengths, weights = used.sum(dim=1).repeat(len(corners)), matrix[used].to(table).repeat(len(corners))
-    sums = F.embedding_bag(rows, table, (lengths.cumsum(0) - lengths).int(), mode="sum", per_sample_weights=weights)
+    lengths, weights = (
+        used.sum(dim=1).repeat(len(corners)),
+        matrix[used].to(table).repeat(len(corners)),
+    )
+    sums = F.embedding_bag(
+        rows, table, (lengths.cumsum(0) - lengths).int(), mode="sum", per_sample_weights=weights
+    )
     return sums.view(len(corners), len(matrix), -1)

@@ -1,0 +1,94 @@
+"""Commands that set implementations beside each other."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from repro.cli import flags
+from repro.cli.flags import Json, Rows, comma_list, conclude, print_json, with_flags
+from repro.settings.request import Request, Workload
+lazy from repro.harness import parity as parity_harness
+lazy from repro.harness import reproduce as reproduce_harness
+lazy from repro.harness import throughput as throughput_harness
+lazy from repro.report.page import write_report
+lazy from repro.report.tables import for_terminal
+
+app = typer.Typer()
+
+
+@app.command()
+@with_flags(*flags.ALL)
+def reproduce(
+    request: Request,
+    what: Annotated[
+        Literal["rpn", "detection"],
+        typer.Argument(help="rpn: Table 1. detection: Tables 2, 3 and 5."),
+    ],
+    rows: Rows = "",
+    impl: Annotated[str, typer.Option(help="The implementations to run.")] = "repro,mmdet",
+    seeds: Annotated[
+        int, typer.Option(min=1, max=1000, help="Runs of each row in each implementation.")
+    ] = 1,
+    as_json: Json = False,
+) -> None:
+    """The paper's tables: ours beside MMDetection beside the published numbers."""
+
+    chosen = reproduce_harness.choose_rows(
+        request.catalog(), comma_list(rows), proposals=what == "rpn"
+    )
+    result = reproduce_harness.reproduce(request, chosen, comma_list(impl), seeds)
+    if as_json:
+        print_json(result.runs)
+    else:
+        for comparison in result.comparisons:
+            for_terminal(comparison).show()
+    print(
+        f"\nThe report, with tables and plots beside it: {result.page}",
+        file=sys.stderr if as_json else None,
+    )
+    if result.failures or any(comparison.falls_short() for comparison in result.comparisons):
+        raise typer.Exit(1)
+
+
+@app.command()
+@with_flags(*flags.DATA, *flags.SETTINGS, "device", "out", profile="demo")
+def parity(request: Request, rows: Rows = "1c,2c,joint", as_json: Json = False) -> None:
+    """Compare both implementations stage by stage, and name the first that differs. --rows all takes every row."""
+
+    finding = parity_harness.report(
+        request, parity_harness.choose_rows(request.catalog(), comma_list(rows))
+    )
+    conclude(finding, as_json)
+
+
+@app.command()
+@with_flags(*flags.DATA, *flags.SETTINGS, *flags.MACHINE, "out", profile="full")
+def throughput(
+    request: Request,
+    workload: Workload,
+    impl: Annotated[
+        str,
+        typer.Option(
+            help="Of repro, mmdet-stock, mmdet-tuned, mmdet-compiled-ops and torchvision."
+        ),
+    ] = "",
+    as_json: Json = False,
+) -> None:
+    """The speed of each implementation from one interleaved run, and the hours that the schedule would take."""
+
+    conclude(throughput_harness.measure(request, workload, comma_list(impl)), as_json)
+
+
+@app.command()
+def report(
+    folder: Annotated[
+        Path, typer.Argument(help="Searched, with its subfolders, for runs and findings.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """One HTML page from stored runs alone, with no training and no network. Tables and plots go to DIR/report."""
+
+    page = write_report(folder).resolve()
+    print_json({"report": str(page)}) if as_json else print(page)

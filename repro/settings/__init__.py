@@ -1,0 +1,1 @@
+"""What a user can ask for: flags, recipes, rows and profiles, and their YAML."""
