@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from repro.cli import anchors, data, gate, models, reproduce, score
+from repro.cli import anchors, compare, data, gate, models, reproduce, score
 from repro.errors import ReproError
 from repro.runs import cluster
 lazy from repro.runs import launcher
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (reproduce, score, models):
+for group in (reproduce, score, compare, models):
     app.add_typer(group.app)
 for name, group in {"anchors": anchors, "gate": gate, "data": data}.items():
     app.add_typer(group.app, name=name)

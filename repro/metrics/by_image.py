@@ -1,141 +1,128 @@
-"""Scores as functions of how often each image counts, for the bootstrap; and how well each image went."""
+"""Scores as functions of how often each image counts, which is what a bootstrap needs.
 
-from collections.abc import Callable, Iterator
+B is the number of resamples, I of images, K of classes, G of objects and D of detections.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from pycocotools import mask as coco_mask
+from scipy.sparse import csr_array
 
 from repro.data.split import Array, Detections, Split
-from repro.metrics.coco import DETECTIONS_CAP, evaluated
-from repro.metrics.recall import IOU_THRESHOLDS, BestPairRecall
+from repro.metrics.matches import DetectionMatches, Matches, ProposalMatches, match_boxes
 
-Weighted = Callable[[Array], Array]  # from B sets of counts [B, I] to scores [B]
+type Weighted = Callable[[Array], Array]  # from whole counts [B, I] to scores [B]
 _RECALL_STEPS = np.linspace(0, 1, 101)
+_VALUES_AT_ONCE = 500_000  # in one array, which bounds memory however large a class is
+
+
+class WeightedScores(NamedTuple):
+    """In points; NaN where a resample has no such object."""
+
+    overall: Array  # [B]
+    by_class: Array  # [B, K]
 
 
 class _Ranking(NamedTuple):
-    """One class's detections, best first."""
+    """One class's detections, best first. Only N of them are ever anything but a false positive."""
 
-    images: Array  # [D]
-    hits: list[Array]  # for each IoU threshold, the ranks that find an object
-    ignored: list[Array]  # and those that fall on a crowd
-    objects: Array  # [G] the image of each object
+    images: Array  # [N] of those N
+    hits: list[Array]  # for each IoU threshold, those of the N that find an object
+    ignored: list[Array]  # and those that do not count
+    arrivals: csr_array  # [N, I] each image's detections since the one before, this one included
 
 
 def weighted_recall(truth: Split, proposals: Detections) -> Weighted:
-    """AR1000."""
-    objects, iou = BestPairRecall(truth, proposals).matched(1000, ~truth.crowd)
-    hits = np.bincount(
-        truth.images[objects], (iou[:, None] >= IOU_THRESHOLDS).mean(axis=1), len(truth)
-    )
-    counts = np.bincount(truth.images[~truth.crowd], minlength=len(truth))
-    return lambda weights: 100 * (weights @ hits) / np.maximum(weights @ counts, 1)
+    """AR at the cap of proposals."""
+    matches = match_boxes(truth, proposals, proposals=True)
+    return lambda counts: np.nan_to_num(weighted_scores(truth, matches, counts).overall)
 
 
 def weighted_precision(truth: Split, detections: Detections) -> Weighted:
-    """AP. Matching stays within an image, so it is done once."""
-    rankings = list(_rankings(truth, detections))
-
-    def average_precision(weights: Array) -> Array:
-        total, classes = np.zeros(len(weights)), np.zeros(len(weights))
-        for ranking in rankings:
-            objects, own = (
-                weights[:, ranking.objects].sum(axis=1),
-                weights.take(ranking.images, axis=1),
-            )
-            seen = own.cumsum(axis=1, dtype=own.dtype)
-            needed = np.stack(
-                [np.searchsorted(np.arange(n + 1) / max(n, 1), _RECALL_STEPS) for n in objects]
-            )
-            areas = [
-                _area(own, seen, *one, needed)
-                for one in zip(ranking.hits, ranking.ignored, strict=True)
-            ]
-            total, classes = total + np.mean(areas, axis=0), classes + (objects > 0)
-        return 100 * total / np.maximum(classes, 1)
-
-    return average_precision
+    """AP."""
+    matches = match_boxes(truth, detections, proposals=False)
+    return lambda counts: np.nan_to_num(weighted_scores(truth, matches, counts).overall)
 
 
-def image_quality(truth: Split, found: Detections, *, proposals: bool) -> Array:
-    """[I] The mean over an image's objects of their best box's IoU, times its score if it is a detection."""
-    quality = np.zeros(len(truth))
-    for boxes, iou, same_class in _overlaps(truth, found, crowd=np.zeros_like(truth.crowd)):
-        fit = iou if proposals else iou * found.scores[boxes, None] * same_class
-        quality[found.images[boxes.start]] = 100 * fit.max(axis=0).mean()
-    return quality
+def resampled_counts(images: int, resamples: int) -> Array:
+    """[B, I] How often each image is drawn. The same sizes always give the same draws."""
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(images, size=images) for _ in range(resamples))
+    return np.array([np.bincount(drawn, minlength=images) for drawn in draws], dtype=np.int32)
 
 
-def _area(weights: Array, seen: Array, hits: Array, ignored: Array, needed: Array) -> Array:
-    """[B] Precision only rises at a hit, so the hits alone give the curve's envelope.
+def weighted_scores(truth: Split, matches: Matches, counts: Array) -> WeightedScores:
+    """AP of detections or AR of proposals, as if each image came `counts` [B, I] times."""
+    objects = _class_totals(truth, ~truth.crowd, counts)
+    with np.errstate(invalid="ignore"):  # 0 / 0 where there is no object
+        if isinstance(matches, ProposalMatches):
+            recalled = 100 * _class_totals(truth, matches.recalled, counts)
+            return WeightedScores(recalled.sum(axis=1) / objects.sum(axis=1), recalled / objects)
+        by_class = _class_precisions(matches, counts, objects.astype(np.int64))
+        overall = np.nansum(by_class, axis=1) / (objects > 0).sum(axis=1)
+        return WeightedScores(overall, by_class)
 
-    `weights` and their running sums `seen` are [B, D]. `needed` [B, 101] is how many objects each step of recall takes.
+
+def _class_totals(truth: Split, values: Array, counts: Array) -> Array:
+    """[B, K] The sums of the objects' `values` [G]."""
+    places = truth.labels, truth.images
+    per_image = csr_array((values.astype(float), places), (len(truth.classes), len(truth)))
+    return (per_image @ counts.T).T
+
+
+def _class_precisions(matches: DetectionMatches, counts: Array, objects: Array) -> Array:
+    """[B, K] AP, given the number of `objects` [B, K]."""
+    weights = np.ascontiguousarray(counts.T, dtype=np.int32)
+    precisions = np.full(objects.shape, np.nan)
+    for label in np.flatnonzero(objects.any(axis=0)):
+        ranking = _ranking(matches, label, image_count=len(weights))
+        at_once = 1 + _VALUES_AT_ONCE // max(len(ranking.images), objects[:, label].max())
+        for start in range(0, len(counts), at_once):
+            batch = slice(start, start + at_once)
+            precisions[batch, label] = _precision(ranking, weights[:, batch], objects[batch, label])
+    return np.where(objects > 0, precisions, np.nan)
+
+
+def _ranking(matches: DetectionMatches, label: int, image_count: int) -> _Ranking:
+    ranked = np.flatnonzero(matches.detections.labels == label)
+    ranked = ranked[~matches.ignored[ranked].all(axis=1)]
+    ranked = ranked[np.argsort(-matches.detections.scores[ranked], kind="stable")]
+    images = matches.detections.images[ranked]
+    hits, ignored = matches.hits[ranked], matches.ignored[ranked]
+    special = np.flatnonzero((hits | ignored).any(axis=1))
+    bounds = np.append(0, special + 1)
+    entries = np.ones(bounds[-1], dtype=np.int32), images[: bounds[-1]], bounds
+    return _Ranking(
+        images[special],
+        [np.flatnonzero(column) for column in hits[special].T],
+        [np.flatnonzero(column) for column in ignored[special].T],
+        csr_array(entries, (len(special), image_count)),
+    )
+
+
+def _precision(ranking: _Ranking, weights: Array, objects: Array) -> Array:
+    """[B] One class's AP, from the images' `weights` [I, B] and its number of `objects` [B].
+
+    Precision only rises at a hit, so the hits alone give the envelope of the curve.
     """
-    found, skipped = (
-        np.cumulative_sum(weights.take(some, axis=1), axis=1, include_initial=True)
-        for some in (hits, ignored)
-    )
-    counted = seen.take(hits, axis=1) - skipped.take(np.searchsorted(ignored, hits), axis=1)
-    precision = np.zeros(
-        (len(weights), len(hits) + 2)
-    )  # with a place before the first hit and one after the last
-    precision[:, 1:-1] = found[:, 1:] / np.maximum(counted, 1)
-    envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-    reached = np.stack([own.searchsorted(steps) for own, steps in zip(found, needed, strict=True)])
-    return np.take_along_axis(envelope, reached, axis=1).mean(axis=1)
+    seen = _running_sum(ranking.arrivals @ weights)[1:]
+    # [most objects + 1, B] How many of COCO's steps of recall so many found objects reach.
+    recalls = np.arange(objects.max() + 1) / np.maximum(objects, 1)[:, None]
+    steps_reached = np.searchsorted(_RECALL_STEPS, recalls, side="right")
+    row_starts = np.arange(len(objects)) * recalls.shape[1]
+
+    total = np.zeros(len(objects))
+    for hits, ignored in zip(ranking.hits, ranking.ignored, strict=True):
+        found = _running_sum(weights[ranking.images[hits]])[1:]
+        skipped = _running_sum(weights[ranking.images[ignored]])[np.searchsorted(ignored, hits)]
+        precision = found / np.maximum(seen[hits] - skipped, 1)
+        envelope = np.maximum.accumulate(precision[::-1], axis=0)[::-1]
+        new_steps = np.diff(steps_reached.take(row_starts + found), axis=0, prepend=0)
+        total += (envelope * new_steps).sum(axis=0)
+    return 100 * total / (len(ranking.hits) * len(_RECALL_STEPS))
 
 
-def _rankings(truth: Split, detections: Detections) -> Iterator[_Ranking]:
-    groups = detections.images * len(truth.classes) + detections.labels
-    order = np.argsort(groups, kind="stable")
-    counted = np.sort(
-        order[
-            np.arange(len(order)) - np.searchsorted(groups[order], groups[order]) < DETECTIONS_CAP
-        ]
-    )
-    matched, ignored = _matches(truth, detections := detections.subset(counted))
-    for label in np.unique(truth.labels[~truth.crowd]):  # a class with no object has no AP
-        own = np.flatnonzero(detections.labels == label)
-        own = own[np.argsort(-detections.scores[own], kind="stable")]
-        hits, skipped = ([*map(np.flatnonzero, one[own].T)] for one in (matched, ignored))
-        yield _Ranking(
-            detections.images[own],
-            hits,
-            skipped,
-            truth.images[(truth.labels == label) & ~truth.crowd],
-        )
-
-
-def _matches(truth: Split, detections: Detections) -> tuple[Array, Array]:
-    """[D, IoU thresholds] Which detections find an object, and which fall on a crowd."""
-    # The evaluator is slow to tell of each detection, and most overlap nothing enough to take part.
-    near = np.zeros(len(detections.scores), dtype=bool)
-    for boxes, iou, same_class in _overlaps(truth, detections, truth.crowd):
-        near[boxes] = (same_class & (iou >= 0.99 * IOU_THRESHOLDS[0])).any(axis=1)
-    evaluation = evaluated(
-        truth, detections.subset(near), [DETECTIONS_CAP], "hotcoco", by_class=True, by_size=False
-    )
-    positions, (matched, ignored) = (
-        np.flatnonzero(near),
-        np.zeros((2, len(near), len(IOU_THRESHOLDS)), dtype=bool),
-    )
-    for one in evaluation.evalImgs:
-        if one and one["dtIds"]:
-            own = positions[np.array(one["dtIds"]) - 1]
-            matched[own], ignored[own] = (
-                np.transpose(one["dtMatches"]),
-                np.transpose(one["dtIgnore"]),
-            )
-    return matched & ~ignored, ignored
-
-
-def _overlaps(
-    truth: Split, found: Detections, crowd: Array
-) -> Iterator[tuple[slice, Array, Array]]:
-    """For each image with both: its R boxes, their IoU with its objects [R, G], and whether their classes agree."""
-    starts = np.searchsorted(found.images, np.arange(len(truth) + 1))
-    for image in np.intersect1d(truth.images, np.flatnonzero(np.diff(starts))):
-        boxes, objects = slice(*starts[image : image + 2]), slice(*truth.starts[image : image + 2])
-        iou = coco_mask.iou(found.xywh[boxes], truth.xywh[objects], crowd[objects].tolist())
-        yield boxes, iou, found.labels[boxes, None] == truth.labels[objects]
+def _running_sum(values: Array) -> Array:
+    """[N + 1, B] from [N, B], starting at zero."""
+    return np.cumulative_sum(values, axis=0, dtype=np.int32, include_initial=True)

@@ -12,7 +12,9 @@ from repro.files import atomic
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#999999", "#F0E442")
 _MOST_DRAWN = 100
-_SHOWN_SIDE = 560
+_SHOWN_PIXELS = 560  # along the longer edge
+_GAP_PIXELS = 4
+_LONGEST_CAPTION = 40
 
 
 def save_picture(
@@ -20,38 +22,17 @@ def save_picture(
 ) -> None:
     picture = Image.fromarray(pixels)
     _draw(
-        picture,
-        ImageDetections(*(column[found.scores >= least_score][:_MOST_DRAWN] for column in found)),
-        classes,
+        picture, _chosen(found, np.flatnonzero(found.scores >= least_score)[:_MOST_DRAWN]), classes
     )
-    with atomic(path) as partial:
-        picture.save(partial, quality=90)
+    _save(picture, path)
 
 
 def against_truth(
     pixels: Array | None, truth: Split, image: int, found: Detections, proposals: bool
 ) -> Image.Image:
     """The objects in white, under the best boxes: as many as there are objects, and two more."""
-    objects, own = truth.objects(image)[0], found.of_image(image)
-    height, width = (
-        truth.size_of(image) if truth.sizes[image].all() else truth.xywh.max(axis=0)[[1, 0]] * 2
-    )
-    scale = _SHOWN_SIDE / max(height, width)
-    size = max(1, round(width * scale)), max(1, round(height * scale))
-    picture = (
-        Image.new("RGB", size, "dimgrey")
-        if pixels is None
-        else Image.fromarray(pixels).resize(size)
-    )
-    for box in (objects * scale).tolist():
-        ImageDraw.Draw(picture).rectangle(box, outline="white", width=1)
-    best = ImageDetections(own.boxes * scale, own.scores, own.labels)
-    _draw(
-        picture,
-        ImageDetections(*(column[: len(objects) + 2] for column in best)),
-        [] if proposals else truth.classes.tolist(),
-    )
-    return picture
+    best = _chosen(found.of_image(image), slice(len(truth.objects(image)[0]) + 2))
+    return _over_objects(pixels, truth, image, best, proposals)
 
 
 def side_by_side(
@@ -62,28 +43,70 @@ def side_by_side(
     answers: Sequence[Detections],
     proposals: bool,
 ) -> None:
-    halves = [
-        np.asarray(against_truth(pixels, truth, image, found, proposals)) for found in answers
+    """One copy of the image for each of the `answers`, with all of its boxes."""
+    copies = [
+        _over_objects(pixels, truth, image, found.of_image(image), proposals) for found in answers
     ]
-    with atomic(path) as partial:
-        Image.fromarray(
-            np.hstack([np.pad(half, ((0, 0), (2, 2), (0, 0))) for half in halves])
-        ).save(partial, quality=90)
+    width, height = copies[0].size
+    step = width + _GAP_PIXELS
+    picture = Image.new("RGB", (step * len(copies) - _GAP_PIXELS, height), "white")
+    for position, copy in enumerate(copies):
+        picture.paste(copy, (position * step, 0))
+    _save(picture, path)
+
+
+def _over_objects(
+    pixels: Array | None, truth: Split, image: int, found: ImageDetections, proposals: bool
+) -> Image.Image:
+    """Without `pixels`, on grey."""
+    objects = truth.objects(image)[0]
+    if pixels is not None:
+        height, width = pixels.shape[:2]
+    elif truth.sizes[image].all():
+        height, width = truth.size_of(image)
+    else:  # the annotations give no size, so take one that holds every object
+        width, height = (truth.xywh[:, :2] + truth.xywh[:, 2:]).max(axis=0, initial=1)
+    scale = _SHOWN_PIXELS / max(height, width)
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    if pixels is None:
+        picture = Image.new("RGB", size, "dimgrey")
+    else:
+        picture = Image.fromarray(pixels).resize(size)
+
+    pen = ImageDraw.Draw(picture)
+    for corners in objects * scale:
+        pen.rectangle(_drawable(corners, picture), outline="white", width=1)
+    classes = [] if proposals else truth.classes.tolist()
+    _draw(picture, found._replace(boxes=found.boxes * scale), classes)
+    return picture
 
 
 def _draw(picture: Image.Image, found: ImageDetections, classes: Sequence[str]) -> None:
     """With no `classes`, the boxes are proposals and get no caption."""
-    pen, unit = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 400))
+    pen = ImageDraw.Draw(picture)
+    unit = max(1, round(max(picture.size) / 400))
     font = ImageFont.load_default(size=6 + 4 * unit)
-    for corners, score, label in reversed(
-        list(zip(*found, strict=True))
-    ):  # the best last, so on top
-        box, colour = (
-            np.sort(corners.reshape(2, 2), axis=0).flatten().tolist(),
-            COLOURS[1 + label % (len(COLOURS) - 1)],
-        )
+    best_last = _chosen(found, slice(None, None, -1))  # so that it lies on top
+    for corners, score, label in zip(*best_last, strict=True):
+        box = _drawable(corners, picture)
+        colour = COLOURS[1 + label % (len(COLOURS) - 1)]
         pen.rectangle(box, outline=colour, width=unit + 1)
         if classes:
-            caption = f"{classes[label][:40]} {score:.2f}"
+            caption = f"{classes[label][:_LONGEST_CAPTION]} {score:.2f}"
             pen.rectangle(pen.textbbox(box[:2], caption, font), fill=colour)
             pen.text(box[:2], caption, "black", font)
+
+
+def _drawable(corners: Array, picture: Image.Image) -> list[float]:
+    """Pillow wants the top left corner first, and walks a whole edge however far it reaches."""
+    reach = max(picture.size)
+    return np.sort(corners.reshape(2, 2), axis=0).clip(-reach, 2 * reach).flatten().tolist()
+
+
+def _chosen(found: ImageDetections, rows: Array | slice) -> ImageDetections:
+    return ImageDetections(found.boxes[rows], found.scores[rows], found.labels[rows])
+
+
+def _save(picture: Image.Image, path: Path) -> None:
+    with atomic(path) as partial:
+        picture.save(partial, quality=90)
