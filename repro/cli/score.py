@@ -2,18 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from repro.cli.flags import Json, print_json, with_flags
 from repro.errors import InputError
 from repro.settings.request import Request
-lazy from repro.data.coco import read_annotations, read_results
-lazy from repro.data.problems import Problems
-lazy from repro.metrics.cautions import cautions
-lazy from repro.metrics.coco import Precision, coco_recall
-lazy from repro.metrics.recall import BestPairRecall
+lazy from repro.harness.score import score_results
 lazy from repro.report.grid import Grid, points
 
 app = typer.Typer()
@@ -23,8 +19,10 @@ app = typer.Typer()
 @with_flags("scorer")
 def score(
     request: Request,
-    truth: Annotated[Path, typer.Argument(help="A COCO annotation file.")],
-    results: Annotated[Path, typer.Argument(help="A COCO result file.")],
+    truth: Annotated[
+        Path, typer.Argument(help="A COCO annotation file, or a COCO, VOC or YOLO folder.")
+    ],
+    results: Annotated[Path, typer.Argument(help="A COCO result file, which may be compressed.")],
     proposals: Annotated[
         bool, typer.Option("--proposals", help="AR, ignoring classes, instead of AP.")
     ] = False,
@@ -38,23 +36,26 @@ def score(
 
     if (matching and not proposals) or (per_class and proposals):
         raise InputError("--matching goes with --proposals, and --per-class without it.")
-    problems = Problems()
-    split = read_annotations(truth, problems=problems)
-    found = read_results(results, split, proposals=proposals)
-    for note in (*problems.notes(), *cautions(split, found, proposals=proposals)):
-        print(note, file=sys.stderr)
     if proposals:
-        scores = (
-            coco_recall(split, found, request.scorer)
-            if matching == "coco"
-            else BestPairRecall(split, found).scores()
-        )
-        show_scores(f"Proposal AR, {matching or 'best-pair'} matching", scores, [], as_json)
+        matching = matching or "best-pair"
+    answer = score_results(truth, results, matching, request.scorer)
+    for note in answer.notes:
+        print(note, file=sys.stderr)
+
+    title = f"Proposal AR, {matching} matching" if proposals else "Detections"
+    by_class = answer.per_class if per_class else []
+    label = answer.caps.label()
+    part = answer.on_images_with_results
+    if not part:
+        show_scores(title, answer.scores, by_class, as_json, label)
+    elif as_json:
+        part_document = {"on_images_with_results": {"images": part.images, **part.scores}}
+        print_json(_document(answer.scores, by_class, label) | part_document)
     else:
-        precision = Precision(split, found, request.scorer)
-        show_scores(
-            "Detections", precision.scores(), precision.per_class() if per_class else [], as_json
-        )
+        whole_title = f"{title}, on all {answer.images} images"
+        show_scores(whole_title, answer.scores, by_class, as_json, label)
+        part_title = f"{title}, on the {part.images} images that have results"
+        show_scores(part_title, part.scores, [], as_json, label)
 
 
 def show_scores(
@@ -62,27 +63,29 @@ def show_scores(
     scores: dict[str, float | None],
     per_class: list[tuple[str, float | None]],
     as_json: bool,
+    caps_label: str = "",
 ) -> None:
+    """`caps_label` is `Caps.label()`."""
     if as_json:
-        print_json(
-            scores
-            | (
-                {"per_class": [{"class": name, "AP": ap} for name, ap in per_class]}
-                if per_class
-                else {}
-            )
-        )
+        print_json(_document(scores, per_class, caps_label))
         return
 
-    notes = ["n/a: there is no object of that size."] * (None in scores.values())
-    Grid(
-        title, list(scores), [[list(map(points, scores.values()))]], notes, range(len(scores))
-    ).show()
+    notes = [caps_label] if caps_label else []
+    if None in scores.values():
+        notes.append("n/a: there is no object of that size.")
+    line = [points(score) for score in scores.values()]
+    Grid(title, list(scores), [[line]], notes, range(len(scores))).show()
     if per_class:
-        Grid(
-            "By class",
-            ["class", "AP"],
-            [[[name, points(ap)] for name, ap in per_class]],
-            (),
-            range(1, 2),
-        ).show()
+        lines = [[name, points(ap)] for name, ap in per_class]
+        Grid("By class", ["class", "AP"], [lines], numbers=[1]).show()
+
+
+def _document(
+    scores: dict[str, float | None], per_class: list[tuple[str, float | None]], caps_label: str
+) -> dict[str, Any]:
+    document: dict[str, Any] = dict(scores)
+    if per_class:
+        document["per_class"] = [{"class": name, "AP": ap} for name, ap in per_class]
+    if caps_label:
+        document["caps"] = caps_label
+    return document

@@ -1,4 +1,4 @@
-"""A data set's training and validation splits, cleaned once for every implementation and the scorer."""
+"""A data set's training and validation splits, cleaned once for every implementation."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from repro.data.box_checks import check_unseen_classes
 from repro.data.fingerprint import fingerprint
 from repro.data.layouts import Layout, find_layout
+from repro.data.problems import Problems
 from repro.data.split import Split
-from repro.data.survey import Survey
+from repro.data.survey import Survey, shared_images
 from repro.errors import InputError, listing
 from repro.settings.recipe import Input
 from repro.settings.request import DataSource
@@ -33,58 +35,64 @@ class Dataset:
 
 
 def open_dataset(source: DataSource, settings: Input) -> Dataset:
-    survey, (train_name, val_name), train, val = read_splits(source)
-    name, problems, file = (
-        survey.layout.name,
-        survey.problems,
-        survey.layout.splits[train_name].annotations,
-    )
-    is_coco = (len(train), len(val)) == COCO_IMAGE_COUNTS and len(train.classes) == 80
+    survey, (train_name, val_name), train, whole_val = read_splits(source)
+    name = survey.layout.name
+    problems = survey.problems
+    file = survey.layout.splits[train_name].annotations
+    is_coco = (len(train), len(whole_val)) == COCO_IMAGE_COUNTS and len(train.classes) == 80
     if not train.sizes.all():  # which boxes can be trained on depends on them
         train = survey.check_images(train_name, train, rescale=source.rescale).split
         problems.raise_errors()
     survey.check_boxes(train_name, train)
     usable = np.unique(train.images[train.trainable])
-    problems.add(
-        "dropped", file, "images with no objects, not trained on", len(train) - len(usable)
-    )
+    what = "images with no objects, not trained on"
+    problems.add("dropped", file, what, len(train) - len(usable))
     problems.raise_errors()
     if not len(usable):
         raise InputError(f"{file} has no training box: there are none, or all are crowds or empty.")
 
-    checked = survey.check_images(
-        train_name, sample(train.subset(usable), settings.train_images), rescale=source.rescale
-    )
-    checked_val = survey.check_images(
-        val_name, sample(val, settings.val_images), rescale=source.rescale
-    )
-    train, val = checked.split, checked_val.split
+    train = sample(train.subset(usable), settings.train_images)
+    train = survey.check_images(train_name, train, rescale=source.rescale).split
+    val = sample(whole_val, settings.val_images)
+    val = survey.check_images(val_name, val, rescale=source.rescale).split
     survey.check_boxes(val_name, val)
     problems.raise_errors()
-    # The protocol of published results fixes COCO's splits, whatever they share.
-    if not is_coco and (shared := survey.shared_images(checked, checked_val)).any():
+
+    # The protocol of published results fixes COCO's splits, whatever they share. Elsewhere the
+    # whole validation split counts, because `evaluate` scores the model on all of it.
+    if not is_coco:
+        shared = shared_images(train.files, survey.located(val_name, whole_val.files))
         if shared.all():  # nobody makes both splits the same by mistake
             name += SAME_SPLITS
-        else:
-            problems.add(
-                "dropped", file, "images that are validated on too", train.files[shared].tolist()
-            )
+        elif shared.any():
+            what = "images that are validated on too"
+            problems.add("dropped", file, what, train.files[shared].tolist())
             train = train.subset(np.flatnonzero(~shared))
+    check_unseen_classes(train, val, file, problems)
     return Dataset(name, train, val, fingerprint(train, val), is_coco, problems.notes())
 
 
 def open_validation(
-    source: DataSource, classes: Sequence[str], class_ids: Sequence[str]
+    source: DataSource,
+    classes: Sequence[str],
+    class_ids: Sequence[str],
+    problems: Problems | None = None,
 ) -> tuple[str, Split]:
-    """The name of the data and its whole validation split, labelled by a model's `classes` if it has any."""
+    """The name of the data and its whole validation split, labelled by a model's `classes` if it
+    has any. What was repaired or left out is added to `problems`."""
     layout = find_layout(source)
     name = _split_names(layout, source)[1] if source.val_share or not layout.val else layout.val
     survey = Survey(layout, [name])
     survey.problems.raise_errors()
     split = survey.with_classes(name, classes, class_ids) if classes else survey.splits[name]
-    split = hold_out(split, source.val_share)[1] if source.val_share else split
-    split = survey.check_images(name, split, rescale=source.rescale).split
     survey.problems.raise_errors()
+    if source.val_share:
+        split = hold_out(split, source.val_share)[1]
+    split = survey.check_images(name, split, rescale=source.rescale).split
+    survey.check_boxes(name, split)
+    survey.problems.raise_errors()
+    if problems:
+        problems.found += survey.problems.found
     return layout.name, split
 
 
@@ -103,8 +111,8 @@ def read_splits(source: DataSource) -> tuple[Survey, tuple[str, str], Split, Spl
 
 
 def hold_out(split: Split, share: float) -> tuple[Split, Split]:
-    """Training and validation parts. File names decide, so neither ids nor the order of records do."""
-    # Roboflow names the augmented copies of one photograph NAME.rf.HASH.jpg, and they must stay together.
+    """Training and validation parts. File names decide, not ids or the order of records."""
+    # Roboflow names the augmented copies of a photograph NAME.rf.HASH.jpg. They stay together.
     names = [
         file.rpartition("/")[2].partition(".rf.")[0] or id_
         for file, id_ in zip(split.files, split.image_ids, strict=True)
@@ -116,7 +124,8 @@ def hold_out(split: Split, share: float) -> tuple[Split, Split]:
         raise InputError(
             "--val-share needs a share between 0 and 1, and at least two different images."
         )
-    held = set(shuffled[: min(len(shuffled) - 1, max(1, round(share * len(shuffled))))])
+    count = min(len(shuffled) - 1, max(1, round(share * len(shuffled))))
+    held = set(shuffled[:count])
     is_held = np.array([name in held for name in names])
     return split.subset(np.flatnonzero(~is_held)), split.subset(np.flatnonzero(is_held))
 
@@ -133,7 +142,8 @@ def _split_names(layout: Layout, source: DataSource) -> tuple[str, str]:
     train = layout.train or (others[0] if len(others) == 1 else None)
     if source.val_share and layout.val and train:
         raise InputError(
-            f"{layout.name} already has the validation split {layout.val}, so leave out --val-share."
+            f"{layout.name} already has the validation split {layout.val}, "
+            "so leave out --val-share."
         )
     if source.val_share and (only := train or (layout.val if not others else None)):
         return only, only
@@ -141,10 +151,11 @@ def _split_names(layout: Layout, source: DataSource) -> tuple[str, str]:
         return train, layout.val
     if len(layout.splits) == 1:
         raise InputError(
-            f"{layout.name} has only one split, {next(iter(layout.splits))}. Add --val-share 0.2 to hold out a fixed "
-            "fifth of its images for validation, or name the splits with --train-annotations and --val-annotations."
+            f"{layout.name} has only one split, {next(iter(layout.splits))}. Add --val-share 0.2 "
+            "to hold out a fixed fifth of its images for validation, or name the splits with "
+            "--train-annotations and --val-annotations."
         )
     raise InputError(
-        f"Cannot tell which splits of {layout.name} are for training and validation: {listing(list(layout.splits))}. "
-        "Name them with --train-annotations and --val-annotations."
+        f"Cannot tell which splits of {layout.name} are for training and validation: "
+        f"{listing(list(layout.splits))}. Name them with --train-annotations and --val-annotations."
     )

@@ -1,4 +1,4 @@
-"""Fetches COCO 2017's official archives: resumed, verified, and unpacked only inside their folder."""
+"""Fetches COCO 2017's archives: resumed, verified, and unpacked only inside their folder."""
 
 import hashlib
 import shutil
@@ -54,7 +54,8 @@ ARCHIVES = {
 
 
 def download_coco(root: Path, names: Sequence[str], server: str, progress: Progress) -> None:
-    """An archive that the user has put in `root` is used and kept. One that is fetched is removed once unpacked."""
+    """An archive that the user has put in `root` is used and kept. One that is fetched is removed
+    once it is unpacked."""
     work = root / ".download"
     work.mkdir(parents=True, exist_ok=True)
     with FileLock(work / "lock"):
@@ -63,33 +64,24 @@ def download_coco(root: Path, names: Sequence[str], server: str, progress: Progr
             for name in names
             if not (work / f"{name}.done").exists() or not (root / name).is_dir()
         }
-        own = {name: root / PurePosixPath(archive.path).name for name, archive in pending.items()}
-        files = {name: file if file.is_file() else work / file.name for name, file in own.items()}
+        files = {}
+        for name, archive in pending.items():
+            users_file = root / PurePosixPath(archive.path).name
+            files[name] = users_file if users_file.is_file() else work / users_file.name
         to_fetch = [archive.size - _size(files[name]) for name, archive in pending.items()]
-        needed = sum(archive.unpacked_size for archive in pending.values()) + max(
-            to_fetch, default=0
-        )
-        if needed > (free := shutil.disk_usage(root).free):
-            raise InputError(
-                f"{root} has {free / 1e9:.1f} GB free, and the download needs {needed / 1e9:.1f} GB."
-            )
+        unpacked = sum(archive.unpacked_size for archive in pending.values())
+        _check_space(root, unpacked + max(to_fetch, default=0))
 
         for name, archive in pending.items():
-            file, is_users = files[name], files[name] == own[name]
-            if not is_users:
+            file = files[name]
+            is_ours = file.parent == work
+            if is_ours:
                 _fetch(f"{server.rstrip('/')}/{archive.path}", file, archive.size, progress)
             progress(f"checking {file.name}", 0, archive.size)
-            with file.open("rb") as content:
-                if hashlib.file_digest(content, "sha256").hexdigest() != archive.sha256:
-                    if not is_users:
-                        file.unlink()
-                    advice = "Move it away" if is_users else "It has been removed"
-                    raise RunError(
-                        f"{file} is not the official archive: its SHA-256 differs. {advice}; try again."
-                    )
+            _verify(file, archive, remove_if_wrong=is_ours)
             _unpack(file, archive, root, progress)
             (work / f"{name}.done").touch()
-            if not is_users:
+            if is_ours:
                 file.unlink()
 
 
@@ -97,8 +89,17 @@ def _size(file: Path) -> int:
     return file.stat().st_size if file.exists() else 0
 
 
+def _check_space(root: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(root).free):
+        raise InputError(
+            f"{root} has {free / 1e9:.1f} GB free, and the download needs {needed / 1e9:.1f} GB."
+        )
+
+
 def _fetch(url: str, file: Path, size: int, progress: Progress) -> None:
-    failures, furthest, cause = 0, _size(file), "the connection was closed"
+    failures = 0
+    furthest = _size(file)
+    cause = "the connection was closed"
     while _size(file) < size:
         if failures == _ATTEMPTS:
             raise RunError(
@@ -106,22 +107,31 @@ def _fetch(url: str, file: Path, size: int, progress: Progress) -> None:
                 f"Or fetch it some other way, and put it in {file.parent.parent}."
             )
         try:
-            request = urllib.request.Request(url, headers={"Range": f"bytes={_size(file)}-"})
-            with (
-                urllib.request.urlopen(request, timeout=30) as response,
-                file.open(
-                    "ab" if response.status == HTTPStatus.PARTIAL_CONTENT else "wb"
-                ) as output,
-            ):
-                while output.tell() < size and (block := response.read1(1 << 20)):
-                    output.write(block)
-                    progress(f"fetching {file.name}", output.tell(), size)
+            _fetch_the_rest(url, file, size, progress)
         except (OSError, HTTPException, ValueError) as error:
             cause = str(error)
-        failures, furthest = (
-            0 if _size(file) > furthest else failures + 1,
-            max(furthest, _size(file)),
-        )
+        failures = 0 if _size(file) > furthest else failures + 1
+        furthest = max(furthest, _size(file))
+
+
+def _fetch_the_rest(url: str, file: Path, size: int, progress: Progress) -> None:
+    request = urllib.request.Request(url, headers={"Range": f"bytes={_size(file)}-"})
+    with urllib.request.urlopen(request, timeout=30) as response:
+        resumes = response.status == HTTPStatus.PARTIAL_CONTENT
+        with file.open("ab" if resumes else "wb") as output:
+            while output.tell() < size and (block := response.read1(1 << 20)):
+                output.write(block)
+                progress(f"fetching {file.name}", output.tell(), size)
+
+
+def _verify(file: Path, archive: Archive, *, remove_if_wrong: bool) -> None:
+    with file.open("rb") as content:
+        if hashlib.file_digest(content, "sha256").hexdigest() == archive.sha256:
+            return
+    if remove_if_wrong:
+        file.unlink()
+    advice = "It has been removed" if remove_if_wrong else "Move it away"
+    raise RunError(f"{file} is not the official archive: its SHA-256 differs. {advice}; try again.")
 
 
 def _unpack(file: Path, archive: Archive, root: Path, progress: Progress) -> None:
@@ -129,16 +139,16 @@ def _unpack(file: Path, archive: Archive, root: Path, progress: Progress) -> Non
         members = [
             member for member in zipped.infolist() if member.filename.startswith(archive.members)
         ]
-        total, done = sum(member.file_size for member in members), 0
-        if total > archive.unpacked_size or any(
-            ".." in PurePosixPath(member.filename).parts for member in members
-        ):
+        total = sum(member.file_size for member in members)
+        escapes = any(".." in PurePosixPath(member.filename).parts for member in members)
+        if total > archive.unpacked_size or escapes:
             raise RunError(f"{file} holds more than it should, or a path that leaves its folder.")
         staging = root / ".download" / "unpacking"
+        done = 0
         for member in members:
-            if (
-                not member.is_dir() and not (target := root / member.filename).exists()
-            ):  # the user's files stay
+            target = root / member.filename
+            if not member.is_dir() and not target.exists():  # the user's files stay
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(zipped.extract(member, staging), target)
-            progress(f"unpacking {file.name}", done := done + member.file_size, total)
+            done += member.file_size
+            progress(f"unpacking {file.name}", done, total)

@@ -1,13 +1,13 @@
-"""What reading a data set found wrong with it, gathered so that the user hears of everything at once."""
+"""What reading a data set found wrong with it, gathered so that the user hears of all at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from repro.errors import InputError, listing
+from repro.errors import InputError
 
 Kind = Literal["error", "dropped", "repaired", "warning"]
-_EXAMPLES = 20
+MAX_EXAMPLES = 20
 
 
 class Problem(NamedTuple):
@@ -18,20 +18,35 @@ class Problem(NamedTuple):
     examples: list[str]
 
     def describe(self, most: int) -> str:
-        more = f" and {self.total - most} more" * (len(self.examples) >= most < self.total)
-        examples = f": {listing(self.examples[:most], most)}{more}" * bool(self.examples and most)
-        return f"{self.what} ({self.total}){examples}"
+        """With at most `most` examples."""
+        text = f"{self.what} ({self.total})"
+        if shown := self.examples[:most]:
+            text += f": {', '.join(shown)}"
+            if self.total > len(shown):
+                text += f" and {self.total - len(shown)} more"
+        return text
 
 
 @dataclass
 class Problems:
     found: list[Problem] = field(default_factory=list)
 
-    def add(self, kind: Kind, file: object, what: str, cases: Sequence[object] | int) -> None:
-        """Nothing is added if there are no `cases`."""
-        total, examples = (cases, []) if isinstance(cases, int) else (len(cases), cases[:_EXAMPLES])
+    def add(
+        self,
+        kind: Kind,
+        file: object,
+        what: str,
+        cases: Sequence[object] | int,
+        examples: Sequence[object] = (),
+    ) -> None:
+        """`cases` are the things at fault, or their number. If there are none, nothing is added."""
+        if isinstance(cases, int):
+            total = cases
+        else:
+            total, examples = len(cases), cases
         if total:
-            self.found.append(Problem(kind, str(file), what, total, [str(one) for one in examples]))
+            shown = [str(example) for example in examples[:MAX_EXAMPLES]]
+            self.found.append(Problem(kind, str(file), what, total, shown))
 
     @property
     def errors(self) -> list[Problem]:
@@ -39,13 +54,12 @@ class Problems:
 
     def raise_errors(self) -> None:
         if self.errors:
-            raise InputError(
-                "\n".join(f"{one.file}: {one.describe(_EXAMPLES)}." for one in self.errors)
-            )
+            lines = [f"{error.file}: {error.describe(MAX_EXAMPLES)}." for error in self.errors]
+            raise InputError("\n".join(lines))
 
     def notes(self) -> list[str]:
         return [
-            f"{one.file}, {one.kind}: {one.describe(3)}."
-            for one in self.found
-            if one.kind != "error"
+            f"{problem.file}, {problem.kind}: {problem.describe(3)}."
+            for problem in self.found
+            if problem.kind != "error"
         ]

@@ -1,4 +1,4 @@
-"""Generated scenes: cluttered pictures of six shapes, whose sizes and aspects spread as COCO's objects do."""
+"""Generated scenes: six shapes among clutter, whose sizes and aspects spread as COCO's do."""
 
 import json
 from pathlib import Path
@@ -13,17 +13,16 @@ from repro.data.split import Array
 from repro.files import cache_folder, digest, source_digest, write_text
 
 IMAGE_COUNTS = {"train2017": 256, "val2017": 64}
-# Half of COCO's sides, with objects as large in pixels as COCO's: a small network input still resolves them.
+# Half of COCO's width and height, with objects as large in pixels as COCO's, so that a small
+# network input still resolves them.
 IMAGE_SIZES = [(240, 320), (240, 320), (214, 320), (320, 240)]
 
 
 def _polygon(corners: int, dent: float = 1.0) -> Array:
-    """A regular polygon stretched over the unit square; every second corner is pulled in by `dent`."""
+    """A regular polygon stretched over the unit square. `dent` pulls in every second corner."""
     angles = np.arange(corners) * 2 * np.pi / corners
-    points = (
-        np.stack([np.sin(angles), -np.cos(angles)], axis=1)
-        * np.resize([1.0, dent], corners)[:, None]
-    )
+    radii = np.resize([1.0, dent], corners)
+    points = np.stack([np.sin(angles), -np.cos(angles)], axis=1) * radii[:, None]
     return (points - points.min(axis=0)) / np.ptp(points, axis=0)
 
 
@@ -38,24 +37,21 @@ OUTLINES = {
 
 
 def generated_scenes(size: Size | None = None, objects: int | None = None, times: int = 1) -> Path:
-    """The folder of scenes in the user's cache, drawn on first use. With `size`, a few of that size only,
-    and with `objects`, that many in each. `times` multiplies the number of images."""
-    root = (
-        cache_folder() / f"scenes-{digest([source_digest(Path(__file__)), size, objects, times])}"
-    )
+    """The folder of scenes in the user's cache, drawn on first use. With `size`, there are a few of
+    that size only, and with `objects`, that many in each. `times` multiplies their number."""
+    version = digest([source_digest(Path(__file__)), size, objects, times])
+    root = cache_folder() / f"scenes-{version}"
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "lock"):
         for seed, (split, count) in enumerate(IMAGE_COUNTS.items()):
             annotation_file = root / "annotations" / f"instances_{split}.json"
-            if not annotation_file.exists():
-                sizes = (
-                    [size] * (count // 8)
-                    if size
-                    else IMAGE_SIZES * (times * count // len(IMAGE_SIZES))
-                )
-                write_text(
-                    annotation_file, json.dumps(_draw_split(root / split, sizes, seed, objects))
-                )
+            if annotation_file.exists():
+                continue
+            if size:
+                sizes = [size] * (count // 8)
+            else:
+                sizes = IMAGE_SIZES * (times * count // len(IMAGE_SIZES))
+            write_text(annotation_file, json.dumps(_draw_split(root / split, sizes, seed, objects)))
     return root
 
 
@@ -70,8 +66,9 @@ def _draw_split(folder: Path, sizes: list[Size], seed: int, count: int | None) -
         images.append(
             {"id": index, "file_name": name, "height": pixels.shape[0], "width": pixels.shape[1]}
         )
-        for one in objects:
-            annotations.append({"id": len(annotations) + 1, "image_id": index, "iscrowd": 0, **one})
+        for shape in objects:
+            id_ = len(annotations) + 1
+            annotations.append({"id": id_, "image_id": index, "iscrowd": 0, **shape})
     categories = [{"id": index + 1, "name": name} for index, name in enumerate(OUTLINES)]
     return {"images": images, "annotations": annotations, "categories": categories}
 
@@ -85,29 +82,24 @@ def _draw_scene(
     for _ in range(12):  # clutter: strokes that are no object
         stroke = rng.uniform(0, frame) + rng.normal(0, 40, (3, 2)).cumsum(axis=0)
         colour = rng.integers(30, 220, 3).tolist()
-        cv2.polylines(
-            pixels, [stroke.astype(np.int32)], False, colour, int(rng.integers(1, 4)), cv2.LINE_AA
-        )
+        thickness = int(rng.integers(1, 4))
+        cv2.polylines(pixels, [stroke.astype(np.int32)], False, colour, thickness, cv2.LINE_AA)
 
-    objects, taken = [], np.zeros((height, width), dtype=bool)
+    objects = []
+    taken = np.zeros((height, width), dtype=bool)
     sides = np.clip(rng.lognormal(np.log(58), 0.8, count or 1 + rng.poisson(6)), 12, 180)
     for side in np.sort(sides)[::-1]:  # large ones first, so that none hides a smaller one
         stretch = np.exp(rng.normal(0, 0.28))
         extent = np.minimum(np.round([side / stretch, side * stretch]), frame - 2).astype(np.int64)
         # Objects overlap, but seldom so much that one is lost.
         spots = rng.integers(0, frame - extent, (8, 2))
-        corner = spots[
-            np.argmin([taken[y : y + extent[1], x : x + extent[0]].sum() for x, y in spots])
-        ]
+        hidden = [taken[y : y + extent[1], x : x + extent[0]].sum() for x, y in spots]
+        corner = spots[np.argmin(hidden)]
         taken[corner[1] : corner[1] + extent[1], corner[0] : corner[0] + extent[0]] = True
         label = int(rng.integers(len(OUTLINES)))
         outline = np.round(corner + list(OUTLINES.values())[label] * (extent - 1)).astype(np.int32)
-        cv2.fillPoly(
-            pixels,
-            [outline],
-            rng.permutation([255, 0, int(rng.integers(256))]).tolist(),
-            cv2.LINE_AA,
-        )
+        colour = rng.permutation([255, 0, int(rng.integers(256))]).tolist()
+        cv2.fillPoly(pixels, [outline], colour, cv2.LINE_AA)
         cv2.polylines(pixels, [outline], True, (20, 20, 20), 1, cv2.LINE_AA)
         # Half the box, about what a COCO mask covers, decides the size bucket.
         box = {"bbox": [*corner.tolist(), *extent.tolist()], "area": float(extent.prod() / 2)}

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from repro.data.box_checks import check_unseen_classes
 from repro.data.layouts import find_layout
-from repro.data.problems import Problems
+from repro.data.problems import MAX_EXAMPLES, Problem, Problems
 from repro.data.split import Split
-from repro.data.survey import Survey
-from repro.metrics.cautions import beyond_the_cap
-from repro.metrics.coco import DETECTIONS_CAP
+from repro.data.survey import Survey, shared_images
+from repro.metrics.caps import caps_for
 from repro.report.grid import Grid
 from repro.settings.request import DataSource
 lazy from repro.report.data_plots import write_data_plots
@@ -34,65 +34,59 @@ class DataCheck(NamedTuple):
     def as_grid(self) -> Grid:
         header = ["split", "images", "with objects", "boxes", "trainable", "crowds", "dropped"]
         lines = [[name, *map(str, _counts(split).values())] for name, split in self.splits.items()]
-        problems = sorted(self.problems.found, key=lambda problem: problem.kind != "error")
-        notes = [
-            f"{one.kind.upper()} in {one.file}: {one.describe(20 if one.kind == 'error' else 3)}."
-            for one in problems
-        ]
-        verdict = (
-            "Correct the errors before training."
-            if self.problems.errors
-            else "The data can be used."
-        )
-        return Grid(
-            f"{self.name}: {len(self.classes)} classes",
-            header,
-            [lines],
-            [*notes, verdict],
-            range(1, 7),
-        )
+        errors_first = sorted(self.problems.found, key=lambda problem: problem.kind != "error")
+        notes = [_as_note(problem) for problem in errors_first]
+        for name, split in self.splits.items():
+            if label := caps_for(split).label():
+                notes.append(f"Scores on {name}: {label}")
+        if self.problems.errors:
+            notes.append("Correct the errors before training.")
+        else:
+            notes.append("The data can be used.")
+        title = f"{self.name}: {len(self.classes)} classes"
+        return Grid(title, header, [lines], notes, range(1, len(header)))
 
 
 def check_data(source: DataSource, *, images: bool, plots: Path | None) -> DataCheck:
     layout = find_layout(source)
     survey = Survey(layout, sorted(layout.splits, key=lambda name: name != layout.train))
-    splits, checked, problems = dict(survey.splits), {}, survey.problems
-    for name, split in splits.items():
+    problems = survey.problems
+    splits: dict[str, Split] = {}
+    files = {}  # of each split, less those that cannot be used
+    for name, split in survey.splits.items():
         file = layout.splits[name].annotations
+        files[name] = split.files
+        if images:
+            split, usable = survey.check_images(name, split, rescale=source.rescale, decode=True)
+            files[name] = split.files[usable]
+        splits[name] = split
+        survey.check_boxes(name, split)
+        if name == layout.train and not split.trainable.any():
+            what = "no training box: there are none, or all are crowds or empty"
+            problems.add("error", file, what, 1)
         if name == layout.val and layout.train in splits:
             train = splits[layout.train]
             survey.with_classes(name, train.classes.tolist(), train.class_ids.tolist())
-        if images:
-            checked[name] = survey.check_images(name, split, rescale=source.rescale, decode=True)
-            splits[name] = split = checked[name].split
-        survey.check_boxes(name, split)
-        if name == layout.train and not split.trainable.any():
-            problems.add(
-                "error", file, "no training box: there are none, or all are crowds or empty", 1
-            )
-        what = f"images with more objects of a class than the {DETECTIONS_CAP} detections that AP counts"
-        problems.add("warning", file, what, split.files[beyond_the_cap(split)].tolist())
+            check_unseen_classes(train, split, file, problems)
 
+    find_shared = shared_images if images else np.isin
     for first, second in combinations(splits, 2):
-        files = splits[first].files
-        shared = (
-            survey.shared_images(checked[first], checked[second])
-            if images
-            else np.isin(files, splits[second].files)
-        )
-        problems.add(
-            "warning",
-            layout.splits[first].annotations,
-            f"images also in {second}",
-            files[shared].tolist(),
-        )
+        shared = files[first][find_shared(files[first], files[second])]
+        file = layout.splits[first].annotations
+        problems.add("warning", file, f"images also in {second}", shared.tolist())
     if plots and any(len(split.xywh) for split in splits.values()):
         write_data_plots(layout.name, splits, plots)
     return DataCheck(layout.name, splits, problems)
 
 
+def _as_note(problem: Problem) -> str:
+    examples = MAX_EXAMPLES if problem.kind == "error" else 3
+    return f"{problem.kind.upper()} in {problem.file}: {problem.describe(examples)}."
+
+
 def _counts(split: Split) -> dict[str, int]:
-    trainable, crowds = int(split.trainable.sum()), int(split.crowd.sum())
+    trainable = int(split.trainable.sum())
+    crowds = int(split.crowd.sum())
     return {
         "images": len(split),
         "images_with_objects": len(np.unique(split.images[split.trainable])),

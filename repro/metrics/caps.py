@@ -1,0 +1,46 @@
+"""How many boxes of an image count towards a score."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from repro.data.split import Split
+
+LVIS_DETECTIONS = 300
+_DETECTIONS_PER_OBJECT = 1.5  # leaves room for false positives in the fullest image
+_PROPOSALS_PER_DETECTION = 5
+
+
+class Caps(NamedTuple):
+    detections: int = 100  # of a class in an image; by LVIS's rules, of all its classes together
+    proposals: int = 1000  # in an image
+    lvis_rules: bool = False
+
+    def label(self) -> str:
+        """A sentence to print with scores. It is empty for COCO's caps, which readers expect."""
+        if self == COCO_CAPS:
+            return ""
+        if self.lvis_rules:
+            return (
+                f"By LVIS's rules: AP and AR100 count {self.detections} detections an image, "
+                "and a class only in the images that were checked for it."
+            )
+        return (
+            f"Caps raised to fit the data: AP and AR100 count {self.detections:,} detections "
+            f"(COCO: 100), and AR1000 counts {self.proposals:,} proposals an image."
+        )
+
+
+COCO_CAPS = Caps()
+
+
+def caps_for(split: Split) -> Caps:
+    """COCO's caps, unless an image holds more objects than they allow. None of COCO's does."""
+    if split.is_lvis:
+        return Caps(LVIS_DETECTIONS, lvis_rules=True)
+    most_objects = int(np.bincount(split.images[~split.crowd], minlength=1).max())
+    if most_objects <= COCO_CAPS.detections:
+        return COCO_CAPS
+    detections = 100 * math.ceil(_DETECTIONS_PER_OBJECT * most_objects / 100)
+    return Caps(detections, _PROPOSALS_PER_DETECTION * detections)
