@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import cv2
 import torch
 import torch.nn.functional as F
 from mmcv.transforms import LoadImageFromFile
@@ -14,7 +15,7 @@ from mmdet.registry import DATA_SAMPLERS, DATASETS, MODELS, TRANSFORMS
 
 from baselines.mmdetection.config import iterations_per_step
 from repro.backend import ranks
-from repro.data.images import read_image
+from repro.data.images import HEADER_BYTES, read_image, surely_eight_bit
 from repro.data.plan import Plan, View
 from repro.data.proposals import read_proposals
 from repro.data.split import Split
@@ -82,17 +83,19 @@ class PlannedSampler:
 
 @TRANSFORMS.register_module()
 class LoadAnnotatedImage(LoadImageFromFile):
-    """The stock loader, but for an image that its labeller saw unturned or at another size."""
+    """The stock loader, but for an image of more than 8 bits, or that its labeller saw unturned
+    or at another size."""
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        results, size = super().transform(results), results["annotated_size"]
-        if results["img_shape"] != size:
-            results |= {
-                "img": read_image(results["img_path"], size)[..., ::-1],
-                "img_shape": size,
-                "ori_shape": size,
-            }
-        return results
+        file, size = results["img_path"], results["annotated_size"]
+        with Path(file).open("rb", buffering=0) as image:
+            header = image.read(HEADER_BYTES)
+        if surely_eight_bit(header):
+            results = super().transform(results)
+            if results["img_shape"] == size:
+                return results
+        pixels = cv2.cvtColor(read_image(file, size), cv2.COLOR_RGB2BGR)
+        return results | {"img": pixels, "img_shape": size, "ori_shape": size}
 
 
 @TRANSFORMS.register_module()
