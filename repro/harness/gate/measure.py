@@ -8,12 +8,12 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from repro.data.coco import read_annotations, read_results
 from repro.data.fingerprint import annotations_fingerprint
 from repro.data.scenes import generated_scenes
 from repro.data.split import Detections, Split
 from repro.harness.experiment import Experiment
 from repro.harness.gate.reference import Measurement, Reference, Scored, Task, code_digests, commit
+from repro.harness.result_files import read_scored
 from repro.metrics.summary import summarise
 from repro.runs.implementations import implementation
 from repro.runs.job import PREDICTIONS, WEIGHTS
@@ -154,8 +154,8 @@ class Trial:
 
 
 def measure_results(truth: Path, results: Path, task: Task) -> tuple[Measurement, Split]:
-    split = read_annotations(truth)
-    found = read_results(results, split, proposals=task == "rpn")
+    scored = read_scored(truth, results, proposals=task == "rpn")
+    split, found = scored.truth, scored.detections
     reference = Reference(
         kind="results",
         task=task,
