@@ -106,6 +106,7 @@ def test_scores_by_class_and_by_own_sizes_are_those_of_pycocotools(compare, tmp_
         )
     assert found["low"] < found["b"] - found["a"] == found["difference"] < found["high"] < 0
     assert found["verdict"] == "worse"
+    assert sum(cell["count_b"] for cell in found["confusion"] if cell["object"]) == found["objects"]
 
 
 def test_proposals_get_the_recalls_of_score(compare, command):
@@ -194,6 +195,19 @@ def test_a_crowded_image_is_scored_as_score_does(compare, command):
         )
 
 
+def test_lvis_data_is_scored_as_score_does(compare, command):
+    truth = coco_file([(200, 200, [CAT]), (200, 200, [DOG]), (200, 200, [CAT])])
+    for image, incomplete in zip(truth["images"], ([1], [], []), strict=True):
+        image |= {"neg_category_ids": [], "not_exhaustive_category_ids": incomplete}
+    right = [result(CAT, 0.5, 1), result(DOG, 0.5, 2), result(CAT, 0.5, 3)]
+    forgiven = [result(DOG, 0.9, 1), result((*DOG[:4], 1), 0.9, 1)]
+    false = result((*DOG[:4], 1), 0.9, 3)
+    found = compare(truth, right + forgiven, [*right, false], "--json").json
+    assert found["a"] == pytest.approx(100)
+    assert found["b"] == pytest.approx(command("score truth.json b.json --json").json["AP"])
+    assert [row["image"] for row in found["changed_images"]] == ["3.png"]
+
+
 def test_files_hold_every_class_and_names_stay_text(compare, tmp_path):
     truth = scenes(40, classes=30, crowds=False)
     name = truth["categories"][0]["name"] = "=<script>[/b]"
@@ -250,7 +264,7 @@ def test_a_run_its_model_and_its_result_file_are_the_same(command, tmp_path):
         found = command("compare", model.parent, *other, "--json").json
         assert (found["images"], found["changed_images"]) == (2, [])
         assert [found["a"], found["b"]] == pytest.approx([trained["AP"]] * 2)
-    assert "Only the 2 images" in found["notes"][-1]
+    assert "Only the 2 images" in " ".join(found["notes"])
 
     rpn = Path(command(train, "--row 1c").json["weights"]).parent
     assert "add --proposals" in command("compare", rpn, model.parent).err

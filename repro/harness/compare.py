@@ -9,19 +9,21 @@ import numpy as np
 
 from repro.data.coco import in_folder
 from repro.data.fingerprint import annotations_fingerprint
-from repro.data.layouts import find_layout
+from repro.data.layouts import scored_place
 from repro.data.split import Array, Detections, Split
 from repro.errors import InputError
 from repro.harness.result_files import read_scored
 from repro.metrics.breakdown import break_down
+from repro.metrics.lvis import apply_lvis_rules
 from repro.report.breakdown import BreakdownReport
 from repro.runs.job import PREDICTIONS
-from repro.settings.request import DataSource, Request
+from repro.settings.request import Request
 lazy from repro.backend.card import load_card
 lazy from repro.harness import single
 lazy from repro.runs import record
 
 MOST_CLASSES = 5000  # the confusion matrix grows with their square
+_IMAGES_LOOKED_FOR = 20
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,29 @@ def compare(
             f"{label} is the {source.kind} {source.path}."
             for label, source in zip("AB", sources, strict=True)
         ],
-        notes=list(dict.fromkeys([*a.notes, *b.notes])),
+        notes=_joined(a.notes, b.notes),
     )
 
 
 def with_images(split: Split, annotations: Path, images: Path | None) -> Split:
     """The split with paths to its images, which lie in `images` or where its layout has them."""
-    layout = find_layout(DataSource(val_annotations=annotations, val_images=images))
-    return in_folder(split, layout.splits["val"].images)
+    place = scored_place(annotations)
+    folders = [images] if images else [place.images, *place.other_images]
+    candidates = [in_folder(split, folder) for folder in folders]
+    return next(filter(_has_pixels, candidates), candidates[0])
+
+
+def _has_pixels(split: Split) -> bool:
+    return any(Path(file).is_file() for file in split.files[:_IMAGES_LOOKED_FOR])
+
+
+def _joined(notes_a: Sequence[str], notes_b: Sequence[str]) -> list[str]:
+    """A note that only one of the two has says which."""
+    return [
+        *(note for note in notes_a if note in notes_b),
+        *(f"A: {note}" for note in notes_a if note not in notes_b),
+        *(f"B: {note}" for note in notes_b if note not in notes_a),
+    ]
 
 
 def _identify(path: Path) -> _Source:
@@ -158,18 +175,17 @@ def _answers(
 
 def _on_same_images(a: _Answers, b: _Answers, proposals: bool) -> tuple[_Answers, _Answers]:
     """With one list of images and of classes. A run may have used only part of the images."""
-    fewer, more = sorted((a.truth.image_ids, b.truth.image_ids), key=len)
     different = InputError(
         f"A and B were not scored on the same annotations: A has {len(a.truth)} images of "
         f"{a.data}, and B {len(b.truth)} of {b.data}. Compare their models on one --data."
     )
-    if not np.isin(fewer, more).all():
-        raise different
-    if len(fewer) < len(more):
-        note = f"Only the {len(fewer)} images that both have are compared, of {len(more)}."
-        a = _restricted(a, fewer)._replace(notes=[*a.notes, note])
-        b = _restricted(b, fewer)
-
+    shared = np.intersect1d(a.truth.image_ids, b.truth.image_ids)
+    if len(shared) < max(len(a.truth), len(b.truth)):
+        if not len(shared):
+            raise different
+        a, b = _restricted(a, shared), _restricted(b, shared)
+    if not proposals:  # a result file comes with these rules applied, and the others do not
+        a, b = _by_lvis_rules(a), _by_lvis_rules(b)
     if not np.array_equal(a.truth.classes, b.truth.classes):
         ids: dict[str, str] = {}
         for split in (a.truth, b.truth):
@@ -179,7 +195,7 @@ def _on_same_images(a: _Answers, b: _Answers, proposals: bool) -> tuple[_Answers
     same_sizes = replace(b.truth, sizes=a.truth.sizes, classes=a.truth.classes)
     if annotations_fingerprint(a.truth) != annotations_fingerprint(same_sizes):
         raise different
-    if len(a.truth) and not Path(a.truth.files[0]).is_file():
+    if not _has_pixels(a.truth):
         a = a._replace(truth=b.truth)
     return a, b
 
@@ -188,7 +204,13 @@ def _restricted(answers: _Answers, image_ids: Array) -> _Answers:
     kept = np.flatnonzero(np.isin(answers.truth.image_ids, image_ids))
     boxes = answers.boxes.subset(np.isin(answers.boxes.images, kept))
     boxes = replace(boxes, images=np.searchsorted(kept, boxes.images))
-    return answers._replace(truth=answers.truth.subset(kept), boxes=boxes)
+    note = f"Only the {len(kept)} images that both have are compared."
+    return _Answers(answers.data, answers.truth.subset(kept), boxes, [*answers.notes, note])
+
+
+def _by_lvis_rules(answers: _Answers) -> _Answers:
+    truth, boxes = apply_lvis_rules(answers.truth, answers.boxes)
+    return answers._replace(truth=truth, boxes=boxes)
 
 
 def _with_classes(answers: _Answers, ids: dict[str, str], proposals: bool) -> _Answers:

@@ -13,7 +13,9 @@ import numpy as np
 
 from repro.data.split import Array, Detections, Split
 from repro.metrics.by_image import WeightedScores, resampled_counts, weighted_scores
-from repro.metrics.coco import DETECTIONS_CAP, evaluated
+from repro.metrics.caps import caps_for
+from repro.metrics.coco import evaluated
+from repro.metrics.lvis import apply_lvis_rules
 from repro.metrics.matches import DetectionMatches, Matches, ProposalMatches, match_boxes
 from repro.metrics.mistakes import Mistakes, detection_mistakes, least_scores, proposal_mistakes
 from repro.metrics.recall import IOU_THRESHOLDS, BestPairRecall, Scores
@@ -150,9 +152,9 @@ def _paired(name: str, images: Array, a: Array, b: Array) -> Difference:
 def _analyse_detections(
     truth: Split, matches: DetectionMatches, areas: list[tuple[float, float]], least_score: float
 ) -> _Analysis:
-    evaluation = evaluated(
-        truth, matches.detections, [DETECTIONS_CAP], "hotcoco", by_class=True, by_size=False
-    )
+    cap = caps_for(truth).detections
+    truth, detections = apply_lvis_rules(truth, matches.detections)
+    evaluation = evaluated(truth, detections, [cap], "hotcoco", by_class=True, by_size=False)
     evaluation.params.areaRng = [[0, _LARGEST_SIDE**2], *map(list, areas)]
     evaluation.params.areaRngLbl = ["all", *map(str, areas)]
     with redirect_stdout(io.StringIO()):
@@ -175,14 +177,15 @@ def _analyse_proposals(
     truth: Split, proposals: Detections, recalled: Array, areas: list[tuple[float, float]]
 ) -> _Analysis:
     recall = BestPairRecall(truth, proposals)
-    scores = {"AR1000": recall.average(1000), "AR100": recall.average(100)}
+    cap = recall.caps.proposals
+    scores = {"AR1000": recall.average(cap), "AR100": recall.average(100)}
     by_size = []
     for area in areas:
         wanted = _within(truth, area)
-        iou = recall.matched(1000, wanted)[1]
+        iou = recall.matched(cap, wanted)[1]
         found = (iou[:, None] >= IOU_THRESHOLDS).mean(axis=1).sum()
         by_size.append(float(100 * found / wanted.sum()) if wanted.any() else None)
-    return _Analysis(scores, by_size, proposal_mistakes(truth, proposals.best(1000), recalled))
+    return _Analysis(scores, by_size, proposal_mistakes(truth, proposals.best(cap), recalled))
 
 
 def _mean(values: Array) -> float | None:

@@ -7,7 +7,9 @@ import numpy as np
 from hotcoco.primitives import bbox_iou
 
 from repro.data.split import Array, Detections, Split
-from repro.metrics.coco import DETECTIONS_CAP, evaluated
+from repro.metrics.caps import caps_for
+from repro.metrics.coco import evaluated
+from repro.metrics.lvis import apply_lvis_rules
 from repro.metrics.recall import IOU_THRESHOLDS, BestPairRecall
 
 
@@ -34,15 +36,17 @@ def match_boxes(truth: Split, found: Detections, *, proposals: bool) -> Matches:
 
 def _match_proposals(truth: Split, proposals: Detections) -> ProposalMatches:
     """By best pairs."""
-    objects, iou = BestPairRecall(truth, proposals).matched(1000, ~truth.crowd)
+    recall = BestPairRecall(truth, proposals)
+    objects, iou = recall.matched(recall.caps.proposals, ~truth.crowd)
     recalled = np.zeros(len(truth.labels))
     recalled[objects] = (iou[:, None] >= IOU_THRESHOLDS).mean(axis=1)
     return ProposalMatches(recalled)
 
 
 def _match_detections(truth: Split, detections: Detections) -> DetectionMatches:
-    """By COCO's rules."""
-    cap = DETECTIONS_CAP
+    """By COCO's rules, or by LVIS's for its data."""
+    cap = caps_for(truth).detections
+    truth, detections = apply_lvis_rules(truth, detections)
     detections = _best_of_each_class(detections, cap)
     # The evaluator is slow to tell of each detection, and most overlap no object enough to match.
     is_near = np.zeros(len(detections.scores), dtype=bool)

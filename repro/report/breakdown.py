@@ -9,6 +9,7 @@ import numpy as np
 
 from repro.data.split import Array
 from repro.metrics.breakdown import FEWEST_IMAGES, RESAMPLES, Breakdown, Difference
+from repro.metrics.caps import caps_for
 from repro.metrics.significance import CONFIDENCE
 from repro.report.grid import Grid
 
@@ -66,7 +67,7 @@ class BreakdownReport:
             *self.sources,
             f"The interval is from {RESAMPLES} paired resamples of the {images} images. It covers "
             "the choice of images, not the luck of a training run.",
-            *self.notes,
+            *self._all_notes(),
         ]
         return self._differences(f"Scores on {self.data}", "score", self.breakdown.overall, notes)
 
@@ -206,8 +207,12 @@ class BreakdownReport:
             "by_error": list(self._errors()),
             "confusion": list(self._confusions()),
             "changed_images": list(self.changed_images().values()),
-            "notes": list(self.notes),
+            "notes": self._all_notes(),
         }
+
+    def _all_notes(self) -> list[str]:
+        caps = caps_for(self.breakdown.truth).label()
+        return [caps, *self.notes] if caps else list(self.notes)
 
     def _differences(
         self, title: str, kind: str, rows: Sequence[Difference], notes: Sequence[str]
