@@ -19,7 +19,7 @@ from repro.metrics.lvis import apply_lvis_rules
 from repro.metrics.matches import DetectionMatches, Matches, ProposalMatches, match_boxes
 from repro.metrics.mistakes import Mistakes, detection_mistakes, least_scores, proposal_mistakes
 from repro.metrics.recall import IOU_THRESHOLDS, BestPairRecall, Scores
-from repro.metrics.significance import resampled_change
+from repro.metrics.significance import Change, resampled_change
 
 RESAMPLES = 400
 FEWEST_IMAGES = 5  # for an interval: fewer all move one way by chance too often
@@ -89,6 +89,13 @@ def resampled_scores(truth: Split, a: Matches, b: Matches) -> list[WeightedScore
         return list(pool.map(partial(weighted_scores, truth, counts=counts), (a, b)))
 
 
+def paired_resamples(a: Array, b: Array) -> Change:
+    """From one score of A and of B, as `resampled_scores` gives them."""
+    changes = (b - a).round(9)  # or rounding could make equal scores differ with certainty
+    resampled = changes[1:][~np.isnan(changes[1:])]
+    return resampled_change(float(changes[0]), resampled.tolist())
+
+
 def break_down(
     truth: Split,
     a: Detections,
@@ -139,13 +146,11 @@ def break_down(
 
 
 def _paired(name: str, images: Array, a: Array, b: Array) -> Difference:
-    """From the `images` of the objects, and scores as `resampled_scores` orders them."""
+    """From the `images` of the objects, and scores as `resampled_scores` gives them."""
     difference = Difference(name, len(images), float(a[0]), float(b[0]))
     if len(np.unique(images)) < FEWEST_IMAGES:
         return difference
-    changes = (b - a).round(9)  # or rounding could make equal scores differ with certainty
-    resampled = changes[1:][~np.isnan(changes[1:])]
-    change = resampled_change(changes[0], resampled.tolist())
+    change = paired_resamples(a, b)
     return difference._replace(low=change.low, high=change.high)
 
 
