@@ -1,7 +1,7 @@
 # A profile is a scale. Its settings replace the recipe's.
 
 smoke:  # proves that everything runs; downloads nothing and learns nothing
-  seconds_per_step: {rpn: 0.1, fast: 0.1, joint: 0.1}
+  seconds_per_step: {rpn: 0.1, fast: 0.1, faster: 0.1}
   settings:
     input: {short_side: 96, long_side: 160, object_scale: 0.25, train_images: 16, val_images: 4}
     backbone: {depth: 18, width: 8, weights: random}
@@ -13,7 +13,7 @@ smoke:  # proves that everything runs; downloads nothing and learns nothing
     rpn: {test_proposals: 100}
 
 gate:  # a model of under 1 MB that learns the generated scenes, with a schedule that ends quietly
-  seconds_per_step: {rpn: 0.03, fast: 0.05, joint: 0.05}
+  seconds_per_step: {rpn: 0.03, fast: 0.05, faster: 0.05}
   settings:
     input: {short_side: 128, long_side: 192, object_scale: 0.25, train_images: 1024, val_images: 256}
     backbone: {depth: 18, width: 8, weights: random}
@@ -24,7 +24,7 @@ gate:  # a model of under 1 MB that learns the generated scenes, with a schedule
     train: {steps: 200, batch: 6, rate: 0.01, warmup_steps: 30, decay_at: [0.5, 0.8]}
 
 demo:
-  seconds_per_step: {rpn: 0.15, fast: 0.25, joint: 0.3}
+  seconds_per_step: {rpn: 0.15, fast: 0.25, faster: 0.3}
   settings:
     input: {short_side: 192, long_side: 320, object_scale: 0.5, train_images: 256, val_images: 64}
     backbone: {depth: 18}
@@ -36,7 +36,7 @@ demo:
     train: {steps: 120, rate: 0.005, warmup_steps: 30}
 
 quick:
-  seconds_per_step: {rpn: 0.4, fast: 0.5, joint: 0.7}
+  seconds_per_step: {rpn: 0.4, fast: 0.5, faster: 0.7}
   settings:
     input: {short_side: 320, long_side: 533, object_scale: 0.5, train_images: 800, val_images: 500}
     backbone: {depth: 18}
@@ -48,4 +48,4 @@ quick:
     train: {steps: 400, warmup_steps: 50}
 
 full:  # the recipe as it stands
-  seconds_per_step: {rpn: 35, fast: 45, joint: 55}
+  seconds_per_step: {rpn: 35, fast: 45, faster: 55}

@@ -69,7 +69,7 @@
   by_default: false
 
 # Not in the paper's tables
-joint: {table: joint, title: "Faster R-CNN on FPN, trained jointly", task: joint}
+joint: {table: joint, title: "Faster R-CNN on FPN, trained jointly", task: faster}
 head-per-level:
   table: rpn-ablations
   title: an RPN head per level

@@ -13,7 +13,7 @@ import platformdirs
 from repro.errors import InputError
 
 PACKAGE = Path(__file__).parent
-# A wheel carries configs/ and the published numbers inside the package; a checkout has them beside it.
+# A wheel has configs/ and the published numbers inside the package, and a checkout beside it.
 RESOURCES = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 MAX_JSON_BYTES = 2 << 30
 
@@ -88,13 +88,3 @@ def digest(value: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-
-
-def source_digest(*sources: Path) -> str:
-    """A hash of Python files, and of folders of them."""
-    files = [
-        file
-        for path in sources
-        for file in (sorted(path.glob("*.py")) if path.is_dir() else [path])
-    ]
-    return digest([file.read_text(encoding="utf-8") for file in files])

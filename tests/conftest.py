@@ -8,12 +8,11 @@ import pytest
 from hypothesis import settings
 
 from repro import cli
+from repro.backend.run_files import SPEC
 from repro.files import write_text
-from repro.harness import benchmark, executor, parity, single
-from repro.harness.gate import measure
 from repro.report import page, plots
-from repro.runs.attempt import do_job
-from repro.runs.job import JOB
+from repro.runs import launcher
+from repro.runs.perform import perform
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -33,20 +32,19 @@ def real_data():
 
 @pytest.fixture
 def launched(monkeypatch):
-    """Does jobs in this process, which saves importing PyTorch for each and lets a test plant faults."""
-    jobs = []
+    """Does runs in this process, which saves importing PyTorch and lets a test plant faults."""
+    all_specs = []
 
-    def launch(launches, _kept=None):
+    def launch(specs, _kept=None):
         outcomes = []
-        for _, job, folder in launches:
-            jobs.append(job)
-            write_text(folder / JOB, job.model_dump_json())
-            outcomes.append(do_job(folder, lambda *_: None))
+        for spec in specs:
+            all_specs.append(spec)
+            write_text(spec.folder / SPEC, spec.model_dump_json())
+            outcomes.append(perform(spec.folder, lambda *_: None))
         return outcomes
 
-    for harness in (executor, measure, parity, benchmark, single):
-        monkeypatch.setattr(harness, "launch", launch)
-    return jobs
+    monkeypatch.setattr(launcher, "launch", launch)
+    return all_specs
 
 
 class Result(NamedTuple):
@@ -62,7 +60,7 @@ class Result(NamedTuple):
 
 @pytest.fixture
 def command(launched, monkeypatch, capsys, tmp_path):
-    """Runs `fpn-repro` in this process, from an empty folder. Text is split at spaces; paths are not."""
+    """Runs `fpn-repro` in this process, from an empty folder. Text, but no path, is split."""
     monkeypatch.chdir(tmp_path)
 
     def run(*parts):

@@ -79,8 +79,9 @@ def stop_after(step, monkeypatch):
     """Has every run stop, as on Ctrl-C, once that step is done."""
     step_done = StepLog.step_done
 
-    def interrupted(step_log, own, *rest):
-        step_log.stop_requested = own == step
-        step_done(step_log, own, *rest)
+    def interrupted(step_log, current, *rest):
+        if current == step:
+            step_log.request_stop()
+        step_done(step_log, current, *rest)
 
     monkeypatch.setattr(StepLog, "step_done", interrupted)

@@ -6,7 +6,7 @@ The config is plain data, and holds none of the user's text but the paths of sto
 from pathlib import Path
 from typing import Any
 
-from repro.errors import UnsupportedError
+from baselines.mmdetection.limits import caveat, has_stock_neck
 from repro.settings.recipe import PIXEL_STATISTICS, TOP_LEVEL, Recipe
 
 Config = dict[str, Any]
@@ -14,32 +14,11 @@ Config = dict[str, Any]
 _LEAST_OVERLAP = 1e-30
 
 
-def caveat(recipe: Recipe) -> str:
-    """Which parts of the model are not stock MMDetection. Refuses a recipe that it cannot express."""
-    if recipe.has_rpn and not recipe.rpn.shared_head:
-        raise UnsupportedError("MMDetection's RPN has one head for all levels.")
-    if recipe.has_rpn and recipe.anchors.convention != "continuous":
-        raise UnsupportedError(
-            f"MMDetection cannot round anchors as {recipe.anchors.convention} does."
-        )
-    if recipe.has_roi_head and recipe.roi.level_rule != "paper":
-        raise UnsupportedError("MMDetection has only the paper's rule for RoI levels.")
-    if recipe.task == "joint" and (
-        recipe.rpn.levels != recipe.levels or recipe.roi.levels[0] != recipe.levels[0]
-    ):
-        raise UnsupportedError(
-            "In MMDetection the RPN reads every level, and the RoI head the finest ones."
-        )
-    if recipe.has_roi_head and recipe.roi.head == "conv5" and recipe.backbone.width != 64:
-        return "conv5 head subclassed"
-    return "neck subclassed" if recipe.pyramid.enabled and not _stock_neck(recipe) else ""
-
-
 def model_config(recipe: Recipe, class_count: int) -> Config:
     caveat(recipe)
     mean, deviation = PIXEL_STATISTICS[recipe.backbone.style]
     model: Config = {
-        "type": {"rpn": "RPN", "fast": "FastRCNN", "joint": "FasterRCNN"}[recipe.task],
+        "type": {"rpn": "RPN", "fast": "FastRCNN", "faster": "FasterRCNN"}[recipe.task],
         "data_preprocessor": {
             "type": "CanvasPreprocessor",
             "mean": list(mean),
@@ -175,11 +154,6 @@ def _backbone(recipe: Recipe) -> Config:
     }
 
 
-def _stock_neck(recipe: Recipe) -> bool:
-    whole = recipe.pyramid.lateral and recipe.pyramid.top_down and recipe.levels[:4] == (2, 3, 4, 5)
-    return whole and not recipe.train.frozen_trunk
-
-
 def _neck(recipe: Recipe) -> Config:
     channels = {
         "in_channels": [
@@ -187,7 +161,7 @@ def _neck(recipe: Recipe) -> Config:
         ],
         "out_channels": recipe.pyramid.channels,
     }
-    if _stock_neck(recipe):
+    if has_stock_neck(recipe):
         return {"type": "FPN", **channels, "num_outs": len(recipe.levels)}
     return {
         "type": "AblatedFPN",
@@ -303,7 +277,7 @@ def _coder(scales: tuple[float, ...]) -> Config:
     return {
         "type": "DeltaXYWHBBoxCoder",
         "target_means": [0.0] * 4,
-        "target_stds": [float(one) for one in scales],
+        "target_stds": [float(scale) for scale in scales],
     }
 
 

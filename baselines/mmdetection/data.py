@@ -1,5 +1,7 @@
 """Feeds MMDetection's own pipeline the cleaned split, in the planned order, with the planned flips and canvas."""
 
+from baselines.mmdetection import operators  # noqa: F401  # isort: skip  (must come before mmdet)
+
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Records the stages of MMDetection's first training step, and makes it draw another side's samples.
+"""Records the stages of MMDetection's first training step, and makes it draw our samples.
 
 The keys and their layout are those of `repro.engine.probe`.
 """
@@ -63,12 +63,14 @@ class Probe:
         loss, extractor = head.loss, head.bbox_roi_extractor
 
         def with_replayed_proposals(features: Any, proposals: list[Any], *rest: Any) -> Any:
-            for slot, own in enumerate(proposals):
+            for slot, of_image in enumerate(proposals):
                 image = self.seen["training proposals"]
-                self._record("training proposals", own.bboxes)
+                self._record("training proposals", of_image.bboxes)
                 # One swap between nearly equal scores would otherwise shift every later sample.
                 if (key := f"replay proposals/{image}") in self.replay:
-                    proposals[slot] = InstanceData(bboxes=self.replay[key].to(own.bboxes.device))
+                    proposals[slot] = InstanceData(
+                        bboxes=self.replay[key].to(of_image.bboxes.device)
+                    )
             self.roi_counts = []
             return loss(features, proposals, *rest)
 

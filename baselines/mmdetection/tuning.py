@@ -11,23 +11,26 @@ from mmengine.model.efficient_conv_bn_eval import (
 )
 from torch import nn
 
-from repro.backend.interface import Setup
+from repro.backend.device import Device
+from repro.backend.spec import RunSpec
+from repro.settings.recipe import Recipe
 
 
-def tune(model: Any, setup: Setup) -> None:
-    model.to(setup.dtype)
-    model.data_preprocessor.dtype = setup.dtype
-    if setup.variant != "stock":
+def tune(model: Any, spec: RunSpec) -> None:
+    device = Device(spec.device, spec.precision)
+    model.to(device.dtype)
+    model.data_preprocessor.dtype = device.dtype
+    if spec.variant != "stock":
         # With AVX2, oneDNN's channels-last backward pass is faulty for a strided 1x1 convolution
         # of fewer than 8 channels.
-        if setup.on_cuda or setup.recipe.backbone.width >= 8:
+        if device.is_cuda or spec.recipe.backbone.width >= 8:
             model.to(memory_format=torch.channels_last)
             model.data_preprocessor.memory_format = torch.channels_last
         _fold_batch_norm(model.backbone)
-        if setup.compiled:
-            _compile_layers(model, setup)
-    if setup.precision == "bf16":
-        _mix_precision(model, setup)
+        if spec.compiled:
+            _compile_layers(model, spec.recipe, device)
+    if spec.precision == "bf16":
+        _mix_precision(model, spec.recipe, device)
 
 
 def _fold_batch_norm(backbone: Any) -> None:
@@ -37,20 +40,20 @@ def _fold_batch_norm(backbone: Any) -> None:
     backbone.norm1.forward = lambda folded: folded
 
 
-def _compile_layers(model: Any, setup: Setup) -> None:
+def _compile_layers(model: Any, recipe: Recipe, device: Device) -> None:
     """The parts with fixed shapes. Matching, sampling and proposals follow the data, and break a graph constantly."""
-    model.extract_feat = setup.compile(model.extract_feat)
-    if setup.recipe.has_rpn:
-        head = model.rpn_head if setup.recipe.has_roi_head else model.bbox_head
-        head.forward = setup.compile(head.forward)
+    model.extract_feat = device.compile(model.extract_feat)
+    if recipe.has_rpn:
+        head = model.rpn_head if recipe.has_roi_head else model.bbox_head
+        head.forward = device.compile(head.forward)
 
 
-def _mix_precision(model: Any, setup: Setup) -> None:
+def _mix_precision(model: Any, recipe: Recipe, device: Device) -> None:
     """Autocast the layers alone. Around the whole step it would reach the box operators, which fail on it."""
 
     def wrap(function: Callable[..., Any], widen: bool) -> Callable[..., Any]:
         def mixed(*arguments: Any) -> Any:
-            with setup.autocast():
+            with device.autocast():
                 result = function(*arguments)
             return _as_float32(result) if widen else result
 
@@ -58,9 +61,9 @@ def _mix_precision(model: Any, setup: Setup) -> None:
 
     model.extract_feat = wrap(model.extract_feat, widen=False)
     heads: list[nn.Module] = []
-    if setup.recipe.has_rpn:
-        heads.append(model.rpn_head if setup.recipe.has_roi_head else model.bbox_head)
-    if setup.recipe.has_roi_head:
+    if recipe.has_rpn:
+        heads.append(model.rpn_head if recipe.has_roi_head else model.bbox_head)
+    if recipe.has_roi_head:
         roi_head = model.roi_head
         heads += [
             roi_head.bbox_head,

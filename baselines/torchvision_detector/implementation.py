@@ -1,4 +1,4 @@
-"""torchvision's Faster R-CNN as a side, channels-last and with fused SGD."""
+"""torchvision's Faster R-CNN as an implementation, channels-last and with fused SGD."""
 
 import re
 from collections import defaultdict
@@ -14,8 +14,12 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from repro.backend import ranks
 from repro.backend.checkpoint import State
-from repro.backend.interface import Setup, Source, Trace, current_state
-from repro.backend.step_log import StepLog
+from repro.backend.device import Device
+from repro.backend.interface import Trace
+from repro.backend.live_state import current_state
+from repro.backend.source import Source
+from repro.backend.spec import RunSpec
+from repro.backend.step_log import Clock, StepLog
 from repro.data.geometry import place_boxes
 from repro.data.images import read_image
 from repro.data.plan import Plan, View, prediction_view
@@ -32,15 +36,18 @@ _NAMES = {
 
 
 class Torchvision:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, spec: RunSpec, clock: Clock) -> None:
         if ranks.count() > 1:
             raise UnsupportedError("torchvision's detector is timed on one device only.")
-        recipe, self.setup = setup.recipe, setup
+        self.spec = spec
+        self.clock = clock
+        self.device = Device(spec.device, spec.precision)
+        recipe = spec.recipe
         self.model = FasterRCNN(
             resnet_fpn_backbone(
                 backbone_name=f"resnet{recipe.backbone.depth}", weights=None, trainable_layers=3
             ),
-            num_classes=setup.class_count + 1,
+            num_classes=len(spec.classes) + 1,
             min_size=recipe.input.short_side,
             max_size=recipe.input.long_side,
             rpn_pre_nms_top_n_train=recipe.rpn.train_candidates,
@@ -48,7 +55,7 @@ class Torchvision:
             rpn_post_nms_top_n_train=recipe.rpn.train_proposals,
             rpn_post_nms_top_n_test=recipe.rpn.test_proposals,
             box_batch_size_per_image=recipe.roi.samples,
-        ).to(setup.device, memory_format=torch.channels_last)
+        ).to(spec.device, memory_format=torch.channels_last)
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = self.model.state_dict(keep_vars=True)
@@ -57,20 +64,21 @@ class Torchvision:
         return tensors
 
     def train(self, source: Source, start: State, step_log: StepLog) -> None:
-        setup, settings, tensors = self.setup, self.setup.recipe.train, self.tensors()
+        settings = self.spec.recipe.train
+        tensors = self.tensors()
         trained = [tensor for tensor in tensors.values() if tensor.requires_grad]
         optimiser = torch.optim.SGD(
             trained, settings.rate, settings.momentum, 0, settings.weight_decay, fused=True
         )
-        plan = Plan(source.split, setup.recipe, setup.seed)
+        plan = Plan(source.split, self.spec.recipe, self.spec.seed)
         groups = self._load(
             source.split, (group for step in range(settings.steps) for group in plan.groups(step))
         )
-        setup.clock.restart()
+        self.clock.restart()
         for step in range(settings.steps):
             totals: dict[str, Any] = defaultdict(float)
             for _ in range(settings.groups):
-                with setup.autocast():
+                with self.device.autocast():
                     losses = self.model.train()(*next(groups))
                 (torch.stack(list(losses.values())).sum() / settings.groups).backward()
                 for name, loss in losses.items():
@@ -81,7 +89,7 @@ class Torchvision:
             state = partial(current_state, optimiser, tensors, step + 1)
             step_log.step_done(
                 step,
-                {name: one.item() for name, one in totals.items()},
+                {name: total.item() for name, total in totals.items()},
                 settings.rate_at(step),
                 state,
             )
@@ -89,11 +97,9 @@ class Torchvision:
     def predict(
         self, source: Source, images: Sequence[int], for_training: bool = False
     ) -> Iterator[ImageDetections]:
-        views = (
-            [prediction_view(source.split, image, self.setup.recipe.input)] for image in images
-        )
+        views = ([prediction_view(source.split, image, self.spec.recipe.input)] for image in images)
         for pixels, _ in self._load(source.split, views):
-            with torch.no_grad(), self.setup.autocast():
+            with torch.no_grad(), self.device.autocast():
                 [found] = self.model.eval()(pixels)
             boxes, scores = (found[name].float().cpu().numpy() for name in ("boxes", "scores"))
             yield ImageDetections(boxes, scores, found["labels"].cpu().numpy() - 1)
@@ -107,9 +113,11 @@ class Torchvision:
         return {}
 
     def _load(self, split: Split, order: Iterable[list[View]]) -> Iterator[Any]:
-        setup, device = self.setup, self.setup.device
-        loader = DataLoader(_Images(split), None, sampler=order, num_workers=setup.loader_workers)
-        for group in setup.clock.loading(loader):
+        device = self.device.name
+        loader = DataLoader(
+            _Images(split), None, sampler=order, num_workers=self.device.loader_workers
+        )
+        for group in self.clock.loading(loader):
             targets = [
                 {"boxes": boxes.to(device), "labels": labels.to(device)}
                 for _, boxes, labels in group

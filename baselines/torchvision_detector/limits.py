@@ -19,7 +19,7 @@ def caveat(recipe: Recipe) -> str:
         1024,
     )
     if not (
-        recipe.task == "joint" and recipe.roi.pooling == "align" and whole_pyramid and usual_size
+        recipe.task == "faster" and recipe.roi.pooling == "align" and whole_pyramid and usual_size
     ):
         raise UnsupportedError(
             "torchvision has only the usual Faster R-CNN with RoIAlign: --task faster --recipe 1x."

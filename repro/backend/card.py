@@ -8,7 +8,8 @@ from safetensors import SafetensorError, safe_open
 from repro.errors import InputError
 from repro.settings.recipe import Recipe
 
-FORMAT = 1
+IMAGE_HASH_LENGTH = 12
+FORMAT = 2  # format 1 calls the task "faster" "joint", which `Recipe` reads too
 
 
 class ModelCard(BaseModel, frozen=True):
@@ -17,6 +18,7 @@ class ModelCard(BaseModel, frozen=True):
     recipe: Recipe
     classes: list[str]
     class_ids: list[str]  # as JSON text
+    trained_on: list[str] = []  # the start of each training image's content hash
 
 
 def load_card(path: Path) -> ModelCard:

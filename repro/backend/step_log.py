@@ -1,4 +1,4 @@
-"""Watches any side's training: one timer, one log, one stop on a non-finite loss, one kind of checkpoint."""
+"""Watches any implementation's training: one timer, one log and one kind of checkpoint."""
 
 import json
 import math
@@ -9,11 +9,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from repro.backend import ranks
+from repro.backend import ranks, run_files
 from repro.backend.card import ModelCard
 from repro.backend.checkpoint import State, load_model, save_model
 from repro.errors import DivergedError, RunError, listing
 from repro.files import write_text
+
+type Watcher = Callable[[int, dict[str, float]], None]  # given the steps done and the last losses
 
 
 class Clock:
@@ -23,7 +25,8 @@ class Clock:
         self.restart()
 
     def restart(self) -> None:
-        self._began, self._loading = time.perf_counter(), 0.0
+        self._began = time.perf_counter()
+        self._loading = 0.0
 
     def read(self) -> dict[str, float]:
         return {"seconds": time.perf_counter() - self._began, "loading": self._loading}
@@ -45,24 +48,24 @@ class StepLog:
     clock: Clock
     checkpoint_seconds: float
     files_of_step: Callable[[int], list[str]]
-    watchers: list[Callable[[int, dict[str, float]], None]] = field(
-        default_factory=list
-    )  # of steps done and losses
-    stop_requested: bool = False
+    watchers: list[Watcher] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.log, self.checkpoint = (
-            self.folder / "log.jsonl",
-            self.folder / "checkpoint.safetensors",
-        )
+        self.file = self.folder / run_files.LOG
+        self.checkpoint = self.folder / run_files.CHECKPOINT
         self._last_saved = time.perf_counter()
+        self._stop_requested = False
+
+    def request_stop(self) -> None:
+        """The run ends after the current step, with a checkpoint."""
+        self._stop_requested = True
 
     def resume(self) -> State | None:
         """The last checkpoint, if any. The log is cut back to it."""
         state = load_model(self.checkpoint)[1] if self.checkpoint.exists() else None
         if ranks.rank() == 0:
-            lines = self.log.read_text().splitlines(keepends=True) if self.log.exists() else []
-            write_text(self.log, "".join(lines[: state.step if state else 0]))
+            lines = self.file.read_text().splitlines(keepends=True) if self.file.exists() else []
+            write_text(self.file, "".join(lines[: state.step if state else 0]))
         return state
 
     def step_done(
@@ -72,38 +75,39 @@ class StepLog:
 
         Reading them has waited for the device, and summing them waits for the slowest rank.
         """
-        *totals, stopping = ranks.summed([*losses.values(), self.stop_requested])
-        losses, times = dict(zip(losses, totals, strict=True)), self.clock.read()
-        if broken := [name for name, value in losses.items() if not math.isfinite(value)]:
-            raise DivergedError(
-                f"The loss is not finite at step {step + 1} ({', '.join(broken)}; rate {rate:g}; "
-                f"images {listing(self.files_of_step(step), 16)}). "
-                f"Lower train.rate or lengthen train.warmup_steps. {self._what_is_kept()}"
-            )
+        *totals, stopping = ranks.summed([*losses.values(), self._stop_requested])
+        losses = dict(zip(losses, totals, strict=True))
+        entry = {"step": step + 1, **self.clock.read(), "rate": rate, "losses": losses}
+        self._refuse_non_finite(step, losses, rate)
         if ranks.rank() == 0:
-            try:
-                with self.log.open("a") as log:
-                    log.write(
-                        json.dumps({"step": step + 1, **times, "rate": rate, "losses": losses})
-                        + "\n"
-                    )
-                if stopping or time.perf_counter() - self._last_saved >= self.checkpoint_seconds:
-                    self._save(state())
-            except (OSError, SafetensorError) as error:
-                raise RunError(
-                    f"Cannot write to {self.folder}: {error}. {self._what_is_kept()}"
-                ) from error
+            is_due = time.perf_counter() - self._last_saved >= self.checkpoint_seconds
+            self._write(json.dumps(entry), state() if stopping or is_due else None)
         if stopping:
-            ranks.wait_for_all()  # torchrun ends every rank once one has gone, so the checkpoint must be whole
+            # torchrun ends every rank once one has gone, so the checkpoint must be whole by then.
+            ranks.wait_for_all()
             raise KeyboardInterrupt
         for watcher in self.watchers:
             watcher(step + 1, losses)
         self.clock.restart()
 
-    def _save(self, state: State) -> None:
-        if state.is_finite():
-            save_model(self.checkpoint, self.card, state)
-        self._last_saved = time.perf_counter()
+    def _refuse_non_finite(self, step: int, losses: dict[str, float], rate: float) -> None:
+        if broken := [name for name, loss in losses.items() if not math.isfinite(loss)]:
+            raise DivergedError(
+                f"The loss is not finite at step {step + 1} ({', '.join(broken)}; rate {rate:g}; "
+                f"images {listing(self.files_of_step(step), 16)}). "
+                f"Lower train.rate or lengthen train.warmup_steps. {self._what_is_kept()}"
+            )
+
+    def _write(self, line: str, checkpoint: State | None) -> None:
+        try:
+            with self.file.open("a") as log:
+                log.write(line + "\n")
+            if checkpoint and checkpoint.is_finite():
+                save_model(self.checkpoint, self.card, checkpoint)
+                self._last_saved = time.perf_counter()
+        except (OSError, SafetensorError) as error:
+            message = f"Cannot write to {self.folder}: {error}. {self._what_is_kept()}"
+            raise RunError(message) from error
 
     def _what_is_kept(self) -> str:
         return f"The last good checkpoint is {self.checkpoint}." if self.checkpoint.exists() else ""

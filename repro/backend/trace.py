@@ -1,4 +1,4 @@
-"""A few real training steps and predictions of any side, with every stage recorded."""
+"""A few real training steps and predictions of any implementation, with every stage recorded."""
 
 import json
 from contextlib import AbstractContextManager
@@ -10,64 +10,65 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from repro.backend.checkpoint import State
-from repro.backend.interface import Side, Source, Trace, copy_into
+from repro.backend.interface import Implementation, Trace
+from repro.backend.live_state import copy_into
+from repro.backend.source import Source
 from repro.backend.step_log import StepLog
-from repro.settings.recipe import Recipe
 
 
-def trace_side(
-    side: Side,
-    recipe: Recipe,
-    train: Source,
-    val: Source,
+def trace_stages(
+    implementation: Implementation,
+    sources: dict[str, Source],
     start: State,
     step_log: StepLog,
     replay: Trace,
 ) -> Trace:
-    trace: Trace = {}
-    copy_into(side.tensors(), start.weights)
-    # An RPN alone also stores proposals for a Fast R-CNN to train on, with settings of their own.
-    stages = (
-        {"detections": False}
-        if recipe.has_roi_head
-        else {"proposals": False, "training proposals": True}
-    )
-    with _ties_broken(side):
-        for stage, for_training in stages.items():
-            for image, found in enumerate(side.predict(val, range(len(val.split)), for_training)):
-                trace[f"{stage}/{image}"] = torch.from_numpy(np.column_stack(found))
+    tensors = implementation.tensors()
+    copy_into(tensors, start.weights)
+    trace = _predictions(implementation, sources["val"], step_log.card.recipe.has_roi_head)
 
     def record_gradients(*_: Any) -> None:
-        for name, tensor in side.tensors().items():
+        for name, tensor in tensors.items():
             if tensor.grad is not None:
                 trace.setdefault(f"gradients/{name}", tensor.grad.clone())
 
-    side.watch(train, trace, replay)
+    implementation.watch(sources["train"], trace, replay)
     with register_optimizer_step_pre_hook(record_gradients):
-        side.train(train, start, step_log)
+        implementation.train(sources["train"], start, step_log)
 
-    for name, value in json.loads(step_log.log.read_text().splitlines()[0])["losses"].items():
-        trace[f"{'RPN' if name.startswith('rpn') else 'RoI'} losses/{name}"] = torch.tensor(
-            [value], dtype=torch.float64
-        )
+    first_step = json.loads(step_log.file.read_text().splitlines()[0])
+    for name, loss in first_step["losses"].items():
+        stage = "RPN losses" if name.startswith("rpn") else "RoI losses"
+        trace[f"{stage}/{name}"] = torch.tensor([loss], dtype=torch.float64)
     # The change, since next to the weights themselves any few updates are too small to see.
-    for name, tensor in side.tensors().items():
+    for name, tensor in tensors.items():
         trace[f"weights/{name}"] = tensor.detach().cpu() - start.weights[name]
     return {key: values.cpu().contiguous() for key, values in trace.items()}
 
 
-def _ties_broken(side: Side) -> AbstractContextManager[Any]:
-    """Add the same faint noise to every side's pyramid. Upsampling repeats cells, so that scores tie, and
-    the last bit of rounding would decide which box survives NMS."""
-    outputs = {
-        id(tensor) for name, tensor in side.tensors().items() if name.startswith("pyramid.output.")
-    }
+def _predictions(implementation: Implementation, source: Source, is_detector: bool) -> Trace:
+    # An RPN alone also stores proposals for a Fast R-CNN to train on, with settings of their own.
+    stages = ["detections"] if is_detector else ["proposals", "training proposals"]
+    images = range(len(source.split))
+    trace = {}
+    with _ties_broken(implementation):
+        for stage in stages:
+            answers = implementation.predict(source, images, stage == "training proposals")
+            for image, answer in enumerate(answers):
+                trace[f"{stage}/{image}"] = torch.from_numpy(np.column_stack(answer))
+    return trace
+
+
+def _ties_broken(implementation: Implementation) -> AbstractContextManager[Any]:
+    """Add the same faint noise to every implementation's pyramid. Upsampling repeats cells, so
+    scores tie, and the last bit of rounding would decide which box survives NMS."""
+    tensors = implementation.tensors()
+    outputs = {id(tensors[name]) for name in tensors if name.startswith("pyramid.output.")}
 
     def add_noise(module: nn.Module, _: Any, maps: Tensor) -> Any:
         if id(getattr(module, "weight", None)) not in outputs:
             return None
-        return maps + 1e-7 * torch.rand(
-            maps.shape[1:], generator=torch.Generator().manual_seed(0)
-        ).to(maps)
+        noise = torch.rand(maps.shape[1:], generator=torch.Generator().manual_seed(0))
+        return maps + 1e-7 * noise.to(maps)
 
     return nn.modules.module.register_module_forward_hook(add_noise)

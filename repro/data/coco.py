@@ -41,7 +41,7 @@ def read_annotations(
 def in_folder(split: Split, folder: Path) -> Split:
     return replace(
         split, files=np.array([os.path.join(folder, name) for name in split.files.tolist()])
-    )  # noqa: PTH118
+    )
 
 
 @collector_paused()

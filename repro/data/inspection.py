@@ -75,7 +75,7 @@ def relocate(files: Array, folder: Path, every_name: Sequence[str]) -> Array:
             matches[0]
             if len(matches) == 1 and uses[_base_name(file)] == 1 and not os.path.isfile(file)
             else file
-        )  # noqa: PTH113
+        )
 
     return np.array([found(file) for file in files.tolist()])
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from repro.data.geometry import Size
 from repro.data.split import Array
-from repro.files import cache_folder, digest, source_digest, write_text
+from repro.files import cache_folder, digest, file_digest, write_text
 
 IMAGE_COUNTS = {"train2017": 256, "val2017": 64}
 # Half of COCO's sides, with objects as large in pixels as COCO's: a small network input still resolves them.
@@ -41,7 +41,7 @@ def generated_scenes(size: Size | None = None, objects: int | None = None, times
     """The folder of scenes in the user's cache, drawn on first use. With `size`, a few of that size only,
     and with `objects`, that many in each. `times` multiplies the number of images."""
     root = (
-        cache_folder() / f"scenes-{digest([source_digest(Path(__file__)), size, objects, times])}"
+        cache_folder() / f"scenes-{digest([file_digest(Path(__file__)), size, objects, times])}"
     )
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "lock"):

@@ -1,4 +1,4 @@
-"""Brings batches to the device: made ahead by workers, and on a GPU copied while the step before runs."""
+"""Brings batches to the device. On a GPU they are made ahead, and copied during the step before."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise
@@ -8,22 +8,23 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from repro.backend.interface import Setup
+from repro.backend.step_log import Clock
 from repro.data.plan import View
 from repro.engine.loader import Batches
 from repro.model.detector import Batch
 
 
-def feed(batches: Batches, order: Iterable[list[View]], setup: Setup) -> Iterator[list[Batch]]:
+def feed(batches: Batches, order: Iterable[list[View]], clock: Clock) -> Iterator[list[Batch]]:
+    device = batches.device
     loader = DataLoader(
         batches,
         batch_size=None,
         sampler=order,
         collate_fn=list,
-        num_workers=setup.loader_workers,
-        pin_memory=setup.on_cuda,
+        num_workers=device.loader_workers,
+        pin_memory=device.is_cuda,
     )
-    return setup.clock.loading(_copied_ahead(loader, setup.device) if setup.on_cuda else loader)
+    return clock.loading(_copied_ahead(loader, device.name) if device.is_cuda else loader)
 
 
 def on_device(value: Any, device: str) -> Any:
@@ -32,13 +33,16 @@ def on_device(value: Any, device: str) -> Any:
 
 
 def _copied_ahead(loader: Iterable[list[Batch]], device: str) -> Iterator[list[Batch]]:
-    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    copying = torch.cuda.Stream(device)
+    computing = torch.cuda.current_stream(device)
 
     def start_copy(passes: list[Batch]) -> tuple[list[Batch], Any]:
         with torch.cuda.stream(copying):
             return on_device(passes, device), copying.record_event()
 
-    for (passes, arrived), _ in pairwise(map(start_copy, chain(loader, [[]]))):
+    # Taking them in pairs starts each copy one step early. The empty list ends the last pair.
+    copies = map(start_copy, chain(loader, [[]]))
+    for (passes, arrived), _ in pairwise(copies):
         computing.wait_event(arrived)
         # Or the allocator would hand their memory to the next copy while the step still reads it.
         _each_tensor(passes, lambda tensor: tensor.record_stream(computing))

@@ -1,35 +1,49 @@
-"""Our implementation, as one side of a comparison."""
+"""Our implementation, behind the interface that every implementation has."""
 
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from repro.backend.checkpoint import State
-from repro.backend.interface import Setup, Source, Trace
-from repro.backend.step_log import StepLog
+from repro.backend.device import Device
+from repro.backend.interface import Trace
+from repro.backend.source import Source
+from repro.backend.spec import RunSpec
+from repro.backend.step_log import Clock, StepLog
 from repro.data.split import ImageDetections
+from repro.engine.loader import Batches
 from repro.engine.predict import build_model, predict
 from repro.engine.probe import Probe
 from repro.engine.train import train
 
 
 class Ours:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.model = setup, build_model(setup)
+    def __init__(self, spec: RunSpec, clock: Clock) -> None:
+        self.spec = spec
+        self.clock = clock
+        self.device = Device(spec.device, spec.precision)
+        self.model = build_model(spec.recipe, len(spec.classes), self.device)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.model.state_dict(keep_vars=True)
 
     def train(self, source: Source, start: State, step_log: StepLog) -> None:
-        train(self.model, self.setup, source, start, step_log)
+        train(self.model, self._batches(source, training=True), self.spec.seed, start, step_log)
 
     def predict(
         self, source: Source, images: Sequence[int], for_training: bool = False
     ) -> Iterator[ImageDetections]:
-        return predict(self.model, self.setup, source, images, for_training)
+        batches = self._batches(source, training=False)
+        # Inference is timed as a caller who waits for each image would have it.
+        one_at_a_time = self.spec.timing is not None
+        return predict(self.model, batches, images, self.clock, for_training, one_at_a_time)
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
-        Probe(self.model, self.setup, source, trace)
+        Probe(self.model, self._batches(source, training=True), self.spec.seed, trace)
 
     def environment(self) -> dict[str, str]:
         return {}
+
+    def _batches(self, source: Source, *, training: bool) -> Batches:
+        compiled = training and self.spec.compiled
+        return Batches(self.spec.recipe, source, self.device, training=training, compiled=compiled)

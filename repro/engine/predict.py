@@ -1,59 +1,66 @@
-"""Our prediction. Only images of one canvas share a pass, so that no answer depends on an image's neighbours."""
+"""Our prediction. A pass holds images of one canvas, so no answer depends on its neighbours."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import batched
 
 import torch
 
-from repro.backend.interface import Setup, Source
+from repro.backend.device import Device, cudnn_rules
+from repro.backend.step_log import Clock
 from repro.data.geometry import Size, box_scale
 from repro.data.plan import prediction_view
 from repro.data.split import ImageDetections
 from repro.engine.feed import feed
 from repro.engine.loader import Batches
 from repro.model.detector import Batch, Detector
+from repro.settings.recipe import Recipe
 
 _PASSES_SORTED_TOGETHER = 4  # for each canvas to fill some passes
 
 
-def build_model(setup: Setup) -> Detector:
-    model = Detector(setup.recipe, setup.class_count).to(setup.device, setup.dtype)
+def build_model(recipe: Recipe, class_count: int, device: Device) -> Detector:
+    model = Detector(recipe, class_count).to(device.name, device.dtype)
     return model.to(memory_format=torch.channels_last)
 
 
-def find(
-    model: Detector, setup: Setup, batch: Batch, originals: Iterator[Size], for_training: bool
+def predict_batch(
+    model: Detector,
+    device: Device,
+    batch: Batch,
+    file_sizes: Iterator[Size],
+    for_training: bool = False,
 ) -> list[ImageDetections]:
-    """The answer for each image of a batch, in the pixels of its file. `originals` yields the files' sizes."""
-    with torch.no_grad(), setup.autocast():
-        answers = model.predict(batch, for_training)
-    return [
-        ImageDetections(
-            boxes.float().cpu().numpy() / box_scale(next(originals), size),
-            scores.cpu().numpy(),
-            labels.cpu().numpy(),
-        )
-        for (boxes, scores, labels), size in zip(answers, batch.sizes.tolist(), strict=True)
-    ]
+    """The answer for each image of a batch, in the pixels of its file."""
+    with torch.no_grad(), device.autocast(), cudnn_rules():
+        outputs = model.predict(batch, for_training)
+    answers = []
+    for (boxes, scores, labels), size in zip(outputs, batch.sizes.tolist(), strict=True):
+        in_file = boxes.float().cpu().numpy() / box_scale(next(file_sizes), size)
+        answers.append(ImageDetections(in_file, scores.cpu().numpy(), labels.cpu().numpy()))
+    return answers
 
 
 def predict(
-    model: Detector, setup: Setup, source: Source, images: Sequence[int], for_training: bool
+    model: Detector,
+    batches: Batches,
+    images: Sequence[int],
+    clock: Clock,
+    for_training: bool,
+    one_at_a_time: bool,
 ) -> Iterator[ImageDetections]:
-    split, settings = source.split, setup.recipe.input
-    per_pass = setup.pixels_per_pass // (settings.short_side * settings.long_side)
-    length = 1 if per_pass <= 1 or setup.one_at_a_time else _PASSES_SORTED_TOGETHER * per_pass
+    """Answers for `images`, which rise. They are taken a chunk at a time, sorted by canvas."""
+    split, device, settings = batches.source.split, batches.device, model.recipe.input
+    per_pass = device.pixels_per_pass // (settings.short_side * settings.long_side)
+    chunk_size = 1 if per_pass <= 1 or one_at_a_time else _PASSES_SORTED_TOGETHER * per_pass
     views = [prediction_view(split, image, settings) for image in images]
-    runs = [
-        sorted(views[i : i + length], key=lambda view: view.canvas)
-        for i in range(0, len(views), length)
+    chunks = [
+        sorted(chunk, key=lambda view: view.canvas)
+        for chunk in batched(views, chunk_size, strict=False)
     ]
-    for run, passes in zip(
-        runs, feed(Batches(setup, source, training=False), runs, setup), strict=True
-    ):
-        originals = (split.size_of(view.image) for view in run)
-        answers = chain.from_iterable(
-            find(model, setup, batch, originals, for_training) for batch in passes
-        )
-        found = dict(zip((view.image for view in run), answers, strict=True))
-        yield from (found[image] for image in sorted(found))
+    for chunk, passes in zip(chunks, feed(batches, chunks, clock), strict=True):
+        file_sizes = (split.size_of(view.image) for view in chunk)
+        answers = []
+        for batch in passes:
+            answers += predict_batch(model, device, batch, file_sizes, for_training)
+        by_image = dict(zip((view.image for view in chunk), answers, strict=True))
+        yield from (by_image[image] for image in sorted(by_image))

@@ -1,4 +1,4 @@
-"""Records the stages of our first training step, and every step's samples for another side to replay.
+"""Records the stages of our first training step, and every step's samples for a baseline to replay.
 
 Keys are "stage/image". Labels are -1 for unused, 0 for negative and 1 + the object for positive.
 """
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from repro.backend.interface import Setup, Source, Trace
+from repro.backend.interface import Trace
 from repro.data.plan import Plan
 from repro.engine.loader import Batches
 from repro.model.anchors import AnchorGrid
@@ -20,16 +20,14 @@ from repro.model.rpn import AnchorSamples
 
 
 class Probe:
-    def __init__(self, model: Detector, setup: Setup, source: Source, trace: Trace) -> None:
-        self.model, self.recipe, self.trace = model, setup.recipe, trace
-        self.batches = Batches(setup, source, training=True)
-        plan = Plan(source.split, self.recipe, setup.seed)
-        self.views = [
-            view
-            for step in range(self.recipe.train.steps)
-            for group in plan.groups(step)
-            for view in group
-        ]
+    def __init__(self, model: Detector, batches: Batches, seed: int, trace: Trace) -> None:
+        self.model = model
+        self.recipe = model.recipe
+        self.batches = batches
+        self.trace = trace
+        plan = Plan(batches.source.split, self.recipe, seed)
+        groups = [group for step in range(self.recipe.train.steps) for group in plan.groups(step)]
+        self.views = [view for group in groups for view in group]
         self.in_pass = range(0)  # the images being run, numbered from the start of training
         self.roi_orders: list[Tensor] = []
         model.register_forward_pre_hook(self._before_pass)
@@ -42,47 +40,46 @@ class Probe:
 
     @torch.no_grad()
     def _before_pass(self, _: nn.Module, arguments: tuple[Batch]) -> None:
-        [batch], model = arguments, self.model
-        self.in_pass, self.roi_orders = (
-            range(self.in_pass.stop, self.in_pass.stop + len(batch.sizes)),
-            [],
-        )
+        [batch] = arguments
+        self.in_pass = range(self.in_pass.stop, self.in_pass.stop + len(batch.sizes))
+        self.roi_orders = []
         if self.in_pass.start < self.recipe.train.batch:
-            maps = {"image": model.normalise(batch)}
-            features = model.backbone(maps["image"])
-            maps |= {f"C{level}": values for level, values in features.items()}
-            maps |= {
-                f"P{k}": values
-                for k, values in (model.pyramid(features) if model.pyramid else {}).items()
-            }
-            for stage, values in maps.items():
-                for image, one in zip(self.in_pass, values, strict=True):
-                    self._record(stage, image, one)
+            self._record_maps(batch)
         if batch.anchor_samples is not None:
             for slot, image in enumerate(self.in_pass):
                 self._record_anchors(batch.anchor_samples, slot, image)
 
+    def _record_maps(self, batch: Batch) -> None:
+        maps = {"image": self.model.normalise(batch)}
+        features = self.model.backbone(maps["image"])
+        maps |= {f"C{level}": values for level, values in features.items()}
+        if self.model.pyramid:
+            maps |= {f"P{level}": values for level, values in self.model.pyramid(features).items()}
+        for stage, of_batch in maps.items():
+            for image, of_image in zip(self.in_pass, of_batch, strict=True):
+                self._record(stage, image, of_image)
+
     def _record_anchors(self, samples: AnchorSamples, slot: int, image: int) -> None:
         view = self.views[image]
-        grid, _, matches = self.batches.match(view)
-        labels = -matches.not_negative.astype(np.int64)
-        labels[matches.positives] = matches.objects + 1
+        drawn = self.batches.sample_anchors(view)
+        labels = -drawn.matches.not_negative.astype(np.int64)
+        labels[drawn.matches.positives] = drawn.matches.objects + 1
         self._record("anchors", image, AnchorGrid(self.recipe, view.canvas).all_boxes())
         self._record("labels", image, labels)
-        index, objects = self.batches.sample(view, matches)
-        self._record("replay anchors", image, index)
+        self._record("replay anchors", image, drawn.numbers)
 
         # The batch holds them in the order drawn; the trace lists them by anchor number.
-        cells = torch.cat(list(samples.cells.values()))[samples.places // grid.per_cell]
+        cells = torch.cat(list(samples.cells.values()))[samples.places // drawn.grid.per_cell]
         mine = (cells[:, 0] == slot) & samples.positive
         targets = encode(samples.anchors[mine], samples.objects[mine])
-        self._record("targets", image, targets[np.argsort(index[objects >= 0])])
+        self._record("targets", image, targets[np.argsort(drawn.numbers[drawn.positive])])
 
     def _watch_rois(self, head: RoiHead) -> None:
         sample = head.sample
 
         def recorded(proposals: Tensor, objects: Objects) -> RoiSamples:
-            rois, slots = sample(proposals, objects), objects.boxes.shape[1]
+            rois = sample(proposals, objects)
+            slots = objects.boxes.shape[1]
             levels = head.pooling.levels(
                 rois.boxes, torch.tensor([self.views[i].size for i in self.in_pass]).to(proposals)
             )

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -12,15 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from repro.backend import ranks
 from repro.backend.checkpoint import State
-from repro.backend.interface import (
-    Setup,
-    Source,
-    allocate_gradients,
-    current_state,
-    restore_momentum,
-)
+from repro.backend.live_state import allocate_gradients, current_state, restore_momentum
 from repro.backend.step_log import StepLog
-from repro.data.plan import Plan
+from repro.data.plan import Plan, View
 from repro.engine.feed import feed
 from repro.engine.loader import Batches
 from repro.model.backbone import FrozenNorm
@@ -28,34 +21,29 @@ from repro.model.detector import Detector
 from repro.settings.recipe import Train
 
 
-def train(model: Detector, setup: Setup, source: Source, start: State, step_log: StepLog) -> None:
-    settings, tensors = setup.recipe.train, model.state_dict(keep_vars=True)
-    network, optimiser = _network(model, setup), _sgd(model, settings)
+def train(model: Detector, batches: Batches, seed: int, start: State, step_log: StepLog) -> None:
+    settings = model.recipe.train
+    tensors = model.state_dict(keep_vars=True)
+    network = _network(model, batches)
+    optimiser = _sgd(model, settings)
     restore_momentum(optimiser, tensors, start)
-    steps, plan = range(start.step, settings.steps), Plan(source.split, setup.recipe, setup.seed)
-    # A rank beyond the last group still takes part in the reduction: it repeats a group, with no weight.
-    share = 1 / settings.groups if ranks.rank() < settings.groups else 0
-    order = (
-        list(chain(*plan.groups(step)[ranks.rank() % settings.groups :: ranks.count()]))
-        for step in steps
-    )
 
-    setup.clock.restart()
-    for step, passes in zip(
-        steps, feed(Batches(setup, source, training=True), order, setup), strict=True
-    ):
+    steps = range(start.step, settings.steps)
+    plan = Plan(batches.source.split, model.recipe, seed)
+    order = (_views_of_this_rank(plan.groups(step)) for step in steps)
+    # A rank beyond the last group still joins the reduction: it repeats a group, with no weight.
+    group_weight = 1 / settings.groups if ranks.rank() < settings.groups else 0
+
+    step_log.clock.restart()
+    for step, passes in zip(steps, feed(batches, order, step_log.clock), strict=True):
         totals: dict[str, Any] = defaultdict(float)
         for batch in passes:
-            with (
-                network.no_sync()
-                if ranks.count() > 1 and batch is not passes[-1]
-                else nullcontext()
-            ):
-                with setup.autocast():
-                    losses = {name: loss * share for name, loss in network(batch).items()}
-                (
-                    torch.stack([*losses.values()]).sum() * ranks.count()
-                ).backward()  # DDP takes the ranks' mean
+            reduces_later = ranks.count() > 1 and batch is not passes[-1]
+            with network.no_sync() if reduces_later else nullcontext():
+                with batches.device.autocast():
+                    losses = {name: loss * group_weight for name, loss in network(batch).items()}
+                total = torch.stack(list(losses.values())).sum()
+                (total * ranks.count()).backward()  # DDP takes the ranks' mean
             for name, loss in losses.items():
                 totals[name] += loss.detach()
 
@@ -63,22 +51,28 @@ def train(model: Detector, setup: Setup, source: Source, start: State, step_log:
         for group in optimiser.param_groups:
             group["lr"] = rate * group["rate_factor"]
         optimiser.step()
-        optimiser.zero_grad(set_to_none=not setup.compiled)
+        optimiser.zero_grad(set_to_none=not batches.compiled)
+
         values = torch.stack(list(totals.values())).tolist()  # the step's only wait for the device
         state = partial(current_state, optimiser, tensors, step + 1)
         step_log.step_done(step, dict(zip(totals, values, strict=True)), rate, state)
 
 
-def _network(model: Detector, setup: Setup) -> Any:
+def _views_of_this_rank(groups: list[list[View]]) -> list[View]:
+    first = ranks.rank() % len(groups)
+    return [view for group in groups[first :: ranks.count()] for view in group]
+
+
+def _network(model: Detector, batches: Batches) -> Any:
     network: Any = model
     if ranks.count() > 1:
         network = DistributedDataParallel(
             model, forward_sync_buffers=False, gradient_as_bucket_view=True
         )
-    if not setup.compiled:
-        return network
-    allocate_gradients(model)
-    return setup.compile(network)
+    if batches.compiled:
+        allocate_gradients(model)
+        network = batches.device.compile(network)
+    return network
 
 
 def _sgd(model: nn.Module, settings: Train) -> torch.optim.SGD:
@@ -86,10 +80,12 @@ def _sgd(model: nn.Module, settings: Train) -> torch.optim.SGD:
     biases: list[Tensor] = []
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad:
-                (
-                    biases if name == "bias" and not isinstance(module, FrozenNorm) else weights
-                ).append(parameter)
+            if not parameter.requires_grad:
+                continue
+            if name == "bias" and not isinstance(module, FrozenNorm):
+                biases.append(parameter)
+            else:
+                weights.append(parameter)
     bias_decay = settings.weight_decay * settings.bias_decay_factor
     groups = [
         {"params": weights, "rate_factor": 1, "weight_decay": settings.weight_decay},

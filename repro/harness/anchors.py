@@ -22,11 +22,11 @@ from repro.runs.progress import messages
 from repro.settings.catalog import anchor_set, named_anchor_sets
 from repro.settings.recipe import Recipe
 from repro.settings.request import Request
-lazy from repro.harness.executor import Executor
-lazy from repro.harness.experiment import Experiment
 lazy from repro.metrics.anchor_search import fit_anchors
 lazy from repro.report.anchor_plots import coverage_plots, first_cell
 lazy from repro.report.style import save
+lazy from repro.runs.executor import Executor
+lazy from repro.runs.planner import Planner
 
 USUAL_OUT = Path("outputs/anchors")
 _ROW = "1c"
@@ -150,14 +150,14 @@ def _placed(split: Split, recipe: Recipe) -> Placed:
 
 def _train(request: Request, result: SetResult, impls: Sequence[str], seeds: int) -> None:
 
-    experiment = Experiment(request, [_ROW])
+    planner = Planner(request, [_ROW])
     for impl in impls:
         try:
-            runs = [experiment.run(_ROW, impl, seed) for seed in range(seeds)]
+            runs = [planner.row_spec(_ROW, impl, seed) for seed in range(seeds)]
         except UnsupportedError as error:
             messages.print(f"{result.name} is ours only. {error}")
             continue
-        with Executor(experiment) as executor:
+        with Executor(planner) as executor:
             executor.announce(runs)
             result.trained[impl] = [
                 summary.scores for run in runs if (summary := executor.complete(run).summary)

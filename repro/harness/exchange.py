@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baselines.mmdetection.config import caveat, model_config
+from baselines.mmdetection.config import model_config
+from baselines.mmdetection.limits import caveat
 from baselines.mmdetection.names import our_name, their_name
 from repro.backend.card import ModelCard
 from repro.backend.checkpoint import State, check_fit, load_model, save_model

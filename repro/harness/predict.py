@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from rich.progress import track
 
-from repro.backend.interface import Setup, load_into, set_kernel_rules
+from repro.backend.device import Device
+from repro.backend.live_state import load_into
 from repro.data.geometry import canvas, place_boxes, resized
 from repro.data.images import place_image, read_image
 from repro.data.inspection import inspect_images
 from repro.data.split import Array, Detections, ImageDetections
+from repro.engine.anchor_samples import padded
 from repro.engine.feed import on_device
-from repro.engine.loader import padded
-from repro.engine.predict import build_model, find
+from repro.engine.predict import build_model, predict_batch
 from repro.errors import InputError, listing
 from repro.files import write_text
 from repro.harness.single import checked_cards
@@ -41,10 +42,8 @@ class Predictor:
     ) -> None:
         self.card = checked_cards(Path(weights), Path(proposer) if proposer else None)[0]
         self.classes = self.card.classes if self.card.recipe.has_roi_head else ["object"]
-        self.setup = Setup(
-            self.card.recipe, len(self.classes), device=choose_device(device), precision=precision
-        )
-        self.model = build_model(self.setup)
+        self.device = Device(choose_device(device), precision)
+        self.model = build_model(self.card.recipe, len(self.classes), self.device)
         load_into(self.model.state_dict(), Path(weights))
         self.proposer = (
             Predictor(proposer, device=device, precision=precision) if proposer else None
@@ -67,16 +66,14 @@ class Predictor:
         if self.proposer:
             proposals = place_boxes(self.proposer(pixels).boxes[:count], original, size, flip=False)
             batch = batch._replace(proposals=padded(proposals, count)[None])
-        return find(
-            self.model, self.setup, on_device(batch, self.setup.device), iter([original]), False
-        )[0]
+        batch = on_device(batch, self.device.name)
+        return predict_batch(self.model, self.device, batch, iter([original]))[0]
 
 
 def predict_folder(
     predictor: Predictor, images: Path, out: Path, least_drawn: float | None
 ) -> list[dict[str, Any]]:
     """Write `results.json` to `out`, and unless `least_drawn` is None, pictures of the boxes that score that much."""
-    set_kernel_rules(predictor.setup)
     root = images if images.is_dir() else images.parent
     pictures = out.resolve() / "pictures"
     if root.resolve().is_relative_to(pictures):

@@ -4,20 +4,25 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from repro.backend.card import ModelCard, load_card
-from repro.data.dataset import open_validation
-from repro.data.split import Detections
-from repro.errors import InputError
+import numpy as np
+
+from repro.backend.card import IMAGE_HASH_LENGTH, ModelCard, load_card
+from repro.backend.run_files import PREDICTIONS, WEIGHTS
+from repro.backend.spec import RunSpec
+from repro.data.dataset import COCO_IMAGE_COUNTS, SAME_SPLITS, open_validation
+from repro.data.fingerprint import content_hashes
+from repro.data.split import Detections, Split
+from repro.errors import InputError, counted
 from repro.files import write_text
-from repro.harness.executor import Executor
-from repro.harness.experiment import Experiment
 from repro.metrics.recall import Scores
 from repro.metrics.summary import Summary, summarise
 from repro.runs import cluster
 from repro.runs.environment import choose_device
+from repro.runs.executor import Executor
 from repro.runs.implementations import implementation
-from repro.runs.job import PREDICTIONS, WEIGHTS, Job
-from repro.runs.launcher import Launch, launch
+from repro.runs.launcher import run_all
+from repro.runs.planner import Planner
+from repro.runs.progress import messages
 from repro.runs.scratch import scratch_folder
 from repro.settings.request import Request
 
@@ -30,77 +35,97 @@ class Trained(NamedTuple):
 
 
 def train(request: Request, row: str, impl: str, seed: int) -> Trained:
-    experiment = Experiment(request, [row])
-    run = experiment.run(row, impl, seed)
-    with Executor(experiment) as executor:
-        executor.announce([run])
-        summary = executor.complete(run).summary
+    planner = Planner(request, [row])
+    spec = planner.row_spec(row, impl, seed)
+    # A Fast R-CNN is of no use without its RPN, so that must be there too.
+    rpns = [needed.needs[0] for needed in spec.needs if needed.action == "propose"]
+    with Executor(planner) as executor:
+        executor.announce([*rpns, spec])
+        for rpn in rpns:
+            executor.complete(rpn)
+        summary = executor.complete(spec).summary
     assert summary is not None
-    proposer = next(
-        (needed.job.start_from for needed in run.needs if needed.job.action == "propose"), None
-    )
-    return Trained(run.folder / WEIGHTS, proposer, summary.scores, experiment.dataset.name)
+    proposer = rpns[0].folder / WEIGHTS if rpns else None
+    return Trained(spec.folder / WEIGHTS, proposer, summary.scores, planner.dataset.name)
 
 
 def evaluate(
     request: Request, weights: Path, proposer: Path | None, impl: str
 ) -> tuple[str, Summary]:
-    """The data's name, and scores on its validation split. With `request.out`, COCO results are written there."""
+    """The data's name, and scores on its validation split. `request.out` gets the COCO results."""
+    data, split, detections = predict_validation(request, weights, proposer, impl)
+    if request.out:
+        results = detections.as_coco(split.image_ids, split.class_ids)
+        write_text(request.out / "results.json", json.dumps(results))
+    proposals = not load_card(weights).recipe.has_roi_head
+    return data, summarise(split, detections, proposals=proposals, scorer=request.scorer)
+
+
+def predict_validation(
+    request: Request, weights: Path, proposer: Path | None, impl: str
+) -> tuple[str, Split, Detections]:
+    """The data's name, its validation images that the model has not seen, and the answers."""
     card, proposer_card = checked_cards(weights, proposer)
-    implementation(impl).check_installed()
-    implementation(impl).caveat(card.recipe)
-    data, split = open_validation(
-        request, card.classes if card.recipe.has_roi_head else [], card.class_ids
-    )
+    known = implementation(impl)
+    known.check_installed()
+    known.caveat(card.recipe)
+    classes = card.classes if card.recipe.has_roi_head else []
+    data, split = _unseen(card, *open_validation(request, classes, card.class_ids))
 
     with scratch_folder("evaluate") as scratch:
         split.save(scratch / "val.npz")
-        job = Job(
+        spec = RunSpec(
+            label=weights.name,
+            folder=scratch / "model",
             impl=impl,
+            code=known.code().digest(),
             action="predict",
             recipe=card.recipe,
-            seed=0,
+            precision=request.precision,
             device=choose_device(request.device, request.nproc),
             nproc=cluster.rank_count(request.nproc),
-            precision=request.precision,
-            train_split=None,
+            classes=tuple(split.classes.tolist()),
             val_split=scratch / "val.npz",
             start_from=weights.resolve(),
-            proposals=scratch / "rpn" if proposer else None,
         )
-        launches = [Launch(weights.name, job, scratch / "model")]
         if proposer and proposer_card:
-            changes = {
-                "action": "propose",
-                "recipe": proposer_card.recipe,
-                "start_from": proposer.resolve(),
-            }
-            launches.insert(
-                0,
-                Launch(
-                    "RPN", job.model_copy(update=changes | {"proposals": None}), scratch / "rpn"
-                ),
+            rpn = spec.but(
+                label="RPN",
+                folder=scratch / "rpn",
+                action="propose",
+                recipe=proposer_card.recipe,
+                start_from=proposer.resolve(),
             )
-        for one, outcome in zip(launches, launch(launches), strict=True):
-            outcome.check(one.label)
-        found = Detections.load(scratch / "model" / PREDICTIONS)
-
-    if request.out:
-        write_text(
-            request.out / "results.json",
-            json.dumps(found.as_coco(split.image_ids, split.class_ids)),
-        )
-    return data, summarise(
-        split, found, proposals=not card.recipe.has_roi_head, scorer=request.scorer
-    )
+            run_all([rpn, spec.but(proposals=rpn.folder)])
+        else:
+            run_all([spec])
+        return data, split, Detections.load(spec.folder / PREDICTIONS)
 
 
 def checked_cards(weights: Path, proposer: Path | None) -> tuple[ModelCard, ModelCard | None]:
-    card, proposer_card = load_card(weights), load_card(proposer) if proposer else None
+    card = load_card(weights)
+    proposer_card = load_card(proposer) if proposer else None
     if card.recipe.task == "fast" and not (proposer_card and proposer_card.recipe.task == "rpn"):
         raise InputError(
-            f"{weights} is a Fast R-CNN, which needs proposals. Name an RPN's weights with --proposer."
+            f"{weights} is a Fast R-CNN, which needs proposals. Name an RPN's weights with "
+            "--proposer."
         )
     if card.recipe.task != "fast" and proposer:
         raise InputError(f"{weights} makes its own proposals, so it takes no --proposer.")
     return card, proposer_card
+
+
+def _unseen(card: ModelCard, data: str, split: Split) -> tuple[str, Split]:
+    """The split without the images that the model was trained on, and a name that says so."""
+    # The protocol of published results fixes val2017, whatever it shares with train2017.
+    is_coco = (len(split), len(split.classes)) == (COCO_IMAGE_COUNTS[1], 80)
+    trained_on = set(card.trained_on)
+    hashes = content_hashes(split.files.tolist()) if trained_on else []
+    seen = np.array([content_hash[:IMAGE_HASH_LENGTH] in trained_on for content_hash in hashes])
+    if not seen.any() or (is_coco and seen.mean() < 0.01):
+        return data, split
+    if seen.all():
+        return data + SAME_SPLITS, split
+    left_out = f"{counted(int(seen.sum()), 'image')} that the model was trained on"
+    messages.print(f"Left out {left_out}; {len(split) - seen.sum()} remain.")
+    return f"{data}, without {left_out}", split.subset(np.flatnonzero(~seen))

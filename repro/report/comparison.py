@@ -1,7 +1,6 @@
-"""A table's measured runs set beside each other and beside published numbers."""
+"""A table's measured runs, set beside each other and beside published numbers."""
 
 import csv
-import math
 import statistics
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -9,37 +8,45 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from repro.errors import listing
+import numpy as np
+
 from repro.files import RESOURCES
-from repro.runs.record import Context, Record
+from repro.metrics.agreement import Agreement, estimate, has_learned, judge
+from repro.metrics.summary import Summary
+from repro.runs.record import Record, Setup
+from repro.settings.changes import Values, model_changes
 
 PROPOSAL_METRICS = ("AR100", "AR1000", "AR1000s", "AR1000m", "AR1000l")
 DETECTION_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
 SHORTFALL_ALLOWED = 1.0  # points below a published number that still count as reproduced
+_MARGIN = 2.0  # points within which two implementations agree
+_MARGIN_ON_COCO = 0.5
+
+
+class StoredRun(NamedTuple):
+    record: Record
+    folder: Path
+
+
+class Published(NamedTuple):
+    source: str
+    scores: dict[str, float]
 
 
 @dataclass
 class Cell:
-    """One implementation's runs of one row."""
+    """One implementation's finished runs of one row."""
 
-    runs: dict[int, tuple[Record, Path]] = field(default_factory=dict)  # by seed
-    caveat: str = ""
+    runs: dict[int, StoredRun] = field(default_factory=dict)  # by seed
+    remarks: list[str] = field(default_factory=list)
     absence: str = "not run"  # what to say if there are no runs: also "failed" or "ours only"
 
-    def remark(self, text: str) -> None:
-        self.caveat = f"{self.caveat}; {text}" if self.caveat else text
-
-    def note_failures(self, seeds: list[int]) -> None:
-        if seeds:
-            self.absence = "failed"
-            self.remark(f"seed {listing(seeds)} failed")
+    @property
+    def summaries(self) -> dict[int, Summary]:
+        return {seed: run.record.summary for seed, run in self.runs.items() if run.record.summary}
 
     def values(self, metric: str) -> dict[int, float]:
-        scores = {
-            seed: record.summary.scores[metric]
-            for seed, (record, _) in self.runs.items()
-            if record.summary
-        }
+        scores = {seed: summary.scores[metric] for seed, summary in self.summaries.items()}
         return {seed: score for seed, score in scores.items() if score is not None}
 
     def mean(self, metric: str) -> float | None:
@@ -47,32 +54,35 @@ class Cell:
         return statistics.fmean(values.values()) if values else None
 
 
-class Agreement(NamedTuple):
-    difference: float  # ours less the other's, over the seeds that both ran
-    allowed: float
-
-    @property
-    def holds(self) -> bool:
-        return abs(self.difference) <= self.allowed
-
-
 @dataclass
 class Line:
     row: str
     title: str
     cells: dict[str, Cell]  # by implementation
+    changes: Values = field(default_factory=dict)  # where a built-in row is not as it comes
+    comparable: bool = False  # with published numbers: the whole unchanged recipe, on all of COCO
 
     @property
-    def folders(self) -> frozenset[Path]:
-        return frozenset(folder for cell in self.cells.values() for _, folder in cell.runs.values())
+    def is_the_papers(self) -> bool:
+        return not model_changes(self.changes)
+
+    @property
+    def runs(self) -> list[StoredRun]:
+        return [run for cell in self.cells.values() for run in cell.runs.values()]
+
+    @property
+    def margin(self) -> float:
+        return _MARGIN_ON_COCO if self.comparable else _MARGIN
 
 
 @dataclass
 class Comparison:
     table: int | str
     proposals: bool  # AR of proposals, rather than AP of detections
-    context: Context
+    setup: Setup
     lines: list[Line]
+    runs_elsewhere: int = 0  # of this setup, but of other code or other definitions of the rows
+    was_asked_for: bool = False  # by the command that is running
 
     @property
     def name(self) -> str:
@@ -89,47 +99,51 @@ class Comparison:
     @property
     def contents(self) -> Hashable:
         """Equal for comparisons that show the same."""
-        runs = [(line.row, line.title, folder) for line in self.lines for folder in line.folders]
-        return self.table, self.context.data, frozenset(runs)
+        runs = [(line.row, line.title, run.folder) for line in self.lines for run in line.runs]
+        return self.table, self.setup.key, frozenset(runs)
 
     def short(self, row: str) -> str:
         """A row's name within its table: `c` for `1c`."""
         return row.removeprefix(str(self.table)) if isinstance(self.table, int) else row
 
-    def published(self, line: Line) -> tuple[str, dict[str, float]]:
-        """The source and its numbers. A recipe is compared only with results of that recipe."""
-        return _published().get((self.context.base_recipe, line.row), ("", {}))
+    def published(self, line: Line) -> Published | None:
+        """A recipe is set only beside results of that recipe."""
+        return _published().get((self.setup.base_recipe, line.row)) if line.is_the_papers else None
 
     def agreement(self, line: Line, other: str) -> Agreement | None:
-        """Two sides agree within 2 points (0.5 at full scale on COCO), or two standard errors if that is more.
-
-        For one seed both start from the same weights and see the same images, so the error is that of the pairs.
-        """
-        ours, theirs = (line.cells[impl].values(self.headline) for impl in ("repro", other))
-        if not (gaps := [ours[seed] - theirs[seed] for seed in ours if seed in theirs]):
+        """Of ours with `other`, over the seeds that both ran: those start from the same weights."""
+        cells = line.cells["repro"], line.cells[other]
+        our_scores, their_scores = (cell.values(self.headline) for cell in cells)
+        seeds = [seed for seed in our_scores if seed in their_scores]
+        if not seeds:
             return None
-        error = statistics.stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0.0
-        return Agreement(
-            statistics.fmean(gaps), max(0.5 if self.context.comparable else 2.0, 2 * error)
+        ours, theirs = ([cell.summaries[seed] for seed in seeds] for cell in cells)
+
+        mean = statistics.fmean(our_scores[seed] - their_scores[seed] for seed in seeds)
+        if not all(summary.headline for summary in ours + theirs):
+            return Agreement("unclear", mean, advice="these runs were stored without resamples")
+        pairs = zip(ours, theirs, strict=True)
+        difference = estimate([np.subtract(a.headline, b.headline).tolist() for a, b in pairs])
+        if difference is None:
+            return Agreement("unclear", mean, advice="one seed gives no interval; try --seeds 3")
+        learned = all(
+            has_learned([summary.gain for summary in summaries], line.margin)
+            for summaries in (ours, theirs)
         )
+        return judge(difference, line.margin, learned)
 
     def differs(self) -> bool:
-        found = (
-            self.agreement(line, impl)
-            for line in self.lines
-            for impl in line.cells
-            if impl != "repro"
-        )
-        return any(agreement and not agreement.holds for agreement in found)
+        others = [(line, impl) for line in self.lines for impl in line.cells if impl != "repro"]
+        agreements = [self.agreement(line, impl) for line, impl in others]
+        return any(agreement and agreement.verdict == "DIFFERS" for agreement in agreements)
 
     def gap_to_published(self, line: Line, impl: str) -> float | None:
-        measured, published = (
-            line.cells[impl].mean(self.headline),
-            self.published(line)[1].get(self.headline),
-        )
-        if not self.context.comparable or measured is None or published is None:
+        measured = line.cells[impl].mean(self.headline)
+        published = self.published(line)
+        if not line.comparable or measured is None or not published:
             return None
-        return measured - published
+        score = published.scores.get(self.headline)
+        return None if score is None else measured - score
 
     def falls_short(self) -> bool:
         gaps = (self.gap_to_published(line, impl) for line in self.lines for impl in line.cells)
@@ -137,10 +151,12 @@ class Comparison:
 
 
 @cache
-def _published() -> dict[tuple[str, str], tuple[str, dict[str, float]]]:
-    numbers: dict[tuple[str, str], tuple[str, dict[str, float]]] = {}
+def _published() -> dict[tuple[str, str], Published]:
+    """By recipe and row."""
+    numbers: dict[tuple[str, str], Published] = {}
     with (RESOURCES / "results" / "published.csv").open(encoding="utf-8", newline="") as file:
         for entry in csv.DictReader(file):
-            scores = numbers.setdefault((entry["recipe"], entry["row"]), (entry["source"], {}))[1]
-            scores[entry["metric"]] = float(entry["value"])
+            row = entry["recipe"], entry["row"]
+            published = numbers.setdefault(row, Published(entry["source"], {}))
+            published.scores[entry["metric"]] = float(entry["value"])
     return numbers

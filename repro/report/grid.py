@@ -1,4 +1,4 @@
-"""A table of text, for the terminal and as Markdown, LaTeX and CSV. Users' text stays text in each."""
+"""A table for the terminal and as Markdown, LaTeX and CSV. Users' text stays text in each."""
 
 import csv
 import io
@@ -110,8 +110,9 @@ def spread(values: Collection[float], signed: bool = False) -> str:
     """The mean, and the standard deviation if there are several."""
     if not values:
         return "n/a"
+    sign = "+" if signed else ""
     deviation = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{statistics.fmean(values):{'+' * signed}.1f}{deviation}"
+    return f"{statistics.fmean(values):{sign}.1f}{deviation}"
 
 
 def _markdown(text: str) -> str:

@@ -3,6 +3,7 @@
 import base64
 import io
 import shlex
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,19 +13,21 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from repro.backend.run_files import PREDICTIONS
 from repro.data.images import read_image
-from repro.data.split import Detections, Split
+from repro.data.split import Detections
 from repro.errors import InputError
-from repro.files import read_json, write_text
+from repro.files import write_text
 from repro.report import answers, gather
-from repro.report.comparison import Comparison
+from repro.report.comparison import Comparison, Line
 from repro.report.finding import SUFFIX, Finding, read_finding
 from repro.report.pictures import against_truth
 from repro.report.plots import draw_plots, write_plots
 from repro.report.style import png_bytes
 from repro.report.tables import as_grid, write_tables
 from repro.runs.implementations import IMPLEMENTATIONS
-from repro.runs.job import JOB, PREDICTIONS
+from repro.runs.progress import messages
+from repro.runs.record import validation_split
 
 PAGE = "report.html"
 _SAMPLES = 3
@@ -37,16 +40,25 @@ class Picture(NamedTuple):
 
 
 def write_report(folder: Path, plotted: Mapping[Hashable, list[Path]] | None = None) -> Path:
-    """`plotted` has the plots that the caller has just written, by the `contents` of their comparison. Without it,
-    each set-up's tables and plots are also written as files, under report/."""
-    runs = gather.stored_runs(folder)
-    setups = gather.comparisons(runs)
-    findings = {file: read_finding(file) for file in sorted(folder.rglob(f"*{SUFFIX}"))}
-    if not setups and not findings:
+    """`plotted` has the plots that the caller has just written, by their comparison's `contents`.
+    Without it, every table and plot is also written as files, under report/."""
+    runs, unreadable = gather.stored_runs(folder)
+    findings = {}
+    for file in sorted(folder.rglob(f"*{SUFFIX}")):
+        try:
+            findings[file] = read_finding(file)
+        except InputError as error:
+            unreadable.append(str(error))
+    for reason in unreadable:
+        messages.print(f"Left out: {reason}")
+    tables = gather.comparisons(runs)
+    if not tables and not findings:
         raise InputError(
             f"{folder} holds no run. Give the --out folder of an earlier command, such as outputs."
         )
-    tables = [table for own in setups.values() for table in own]
+    if plotted is None:
+        plotted = _write_files(tables, folder / "report")
+
     lines = answers.distinct_lines(tables)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("repro.report", "."),
@@ -62,100 +74,94 @@ def write_report(folder: Path, plotted: Mapping[Hashable, list[Path]] | None = N
                 *_answers(findings, "parity"),
             ],
             "How far are they from the paper?": list(answers.distance(lines)),
-            "How fast is each?": [*answers.speed(lines), *_answers(findings, "throughput")],
+            "How fast is each?": _answers(findings, "throughput"),
         },
-        tables=[
-            _table(
-                table, _plots(table, folder / "report" / f"{table.context.profile}-{name}", plotted)
-            )
-            for name, own in setups.items()
-            for table in own
-        ],
-        topics={
-            title: [
-                (one, _stored_plots(one, file.parent))
-                for file, one in findings.items()
-                if one.topic == topic
-            ]
-            for topic, title in _TOPICS.items()
-        },
-        several_setups=len(setups) > 1,
-        departures={
-            name: why for table in tables for name, why in table.context.departures.items()
-        },
-        runs=list({record.name: record for record, _ in runs}.values()),
+        tables=[_table(table, _plots(table, plotted)) for table in tables],
+        topics={title: _findings_on(topic, findings) for topic, title in _TOPICS.items()},
+        several_setups=len({_setup_name(table) for table in tables}) > 1,
+        departures={name: why for table in tables for name, why in table.setup.departures.items()},
+        runs=list({run.record.name: run.record for run in runs}.values()),
+        unreadable=unreadable,
     )
     write_text(folder / PAGE, page)
     return folder / PAGE
+
+
+def _write_files(tables: list[Comparison], folder: Path) -> dict[Hashable, list[Path]]:
+    """Each setup gets a folder, and another for each further table of the same name."""
+    plotted = {}
+    times_seen: Counter[tuple[str, str]] = Counter()
+    for table in tables:
+        name = f"{table.setup.profile}-{table.setup.key[:6]}"
+        times_seen[name, table.name] += 1
+        if times_seen[name, table.name] > 1:
+            name += f"-{times_seen[name, table.name]}"
+        write_tables(table, folder / name)
+        plotted[table.contents] = write_plots(table, folder / name)
+    return plotted
 
 
 def _answers(findings: dict[Path, Finding], topic: str) -> list[str]:
     return [finding.answer for finding in findings.values() if finding.topic == topic]
 
 
-def _plots(
-    comparison: Comparison, folder: Path, plotted: Mapping[Hashable, list[Path]] | None
-) -> dict[str, bytes]:
-    if plotted is None:
-        write_tables(comparison, folder)
-        plotted = {comparison.contents: write_plots(comparison, folder)}
+def _plots(comparison: Comparison, plotted: Mapping[Hashable, list[Path]]) -> dict[str, bytes]:
     if comparison.contents in plotted:
         return {file.stem: file.read_bytes() for file in plotted[comparison.contents]}
     return {name: png_bytes(figure) for name, figure in draw_plots(comparison).items()}
 
 
-def _table(comparison: Comparison, drawn: dict[str, bytes]) -> dict[str, Any]:
-    plots = [
-        Picture(name.replace("-", " "), _uri(content, "png")) for name, content in drawn.items()
-    ]
-    setup = ", ".join(
-        comparison.context.model_dump(include={"data", "recipe", "profile", "precision"}).values()
-    )
+def _table(comparison: Comparison, plots: dict[str, bytes]) -> dict[str, Any]:
     return {
         "grid": as_grid(comparison),
-        "setup": setup,
-        "plots": plots,
+        "setup": _setup_name(comparison),
+        "plots": [Picture(name.replace("-", " "), _uri(png, "png")) for name, png in plots.items()],
         "samples": _samples(comparison),
     }
 
 
+def _setup_name(comparison: Comparison) -> str:
+    setup = comparison.setup
+    return ", ".join([setup.recipe, setup.profile, setup.data, setup.precision])
+
+
+def _findings_on(topic: str, findings: dict[Path, Finding]) -> list[tuple[Finding, list[Picture]]]:
+    chosen = {file: finding for file, finding in findings.items() if finding.topic == topic}
+    return [(finding, _stored_plots(finding, file.parent)) for file, finding in chosen.items()]
+
+
 def _stored_plots(finding: Finding, folder: Path) -> list[Picture]:
     files = [folder / Path(name).name for name in finding.plots]
-    return [
-        Picture(file.stem, _uri(file.read_bytes(), "png"))
-        for file in files
-        if file.suffix == ".png" and file.is_file()
-    ]
+    present = [file for file in files if file.suffix == ".png" and file.is_file()]
+    return [Picture(file.stem, _uri(file.read_bytes(), "png")) for file in present]
 
 
 def _samples(comparison: Comparison) -> list[Picture]:
     """The boxes of the table's best row on a few images, if those are still where they were."""
-    line = max(
-        comparison.lines,
-        key=lambda one: max(cell.mean(comparison.headline) or -1 for cell in one.cells.values()),
-    )
+
+    def best_score(line: Line) -> float:
+        return max(cell.mean(comparison.headline) or -1 for cell in line.cells.values())
+
+    line = max(comparison.lines, key=best_score)
     pictures = []
     for impl, cell in line.cells.items():
-        for _, folder in list(cell.runs.values())[:1]:
-            with suppress(OSError, InputError):
-                truth = Split.load(
-                    folder.parent.parent / "data" / Path(read_json(folder / JOB)["val_split"]).name
-                )
-                found = Detections.load(folder / PREDICTIONS)
-                for image in np.unique(truth.images)[:_SAMPLES].tolist():
-                    pixels = read_image(truth.files[image], truth.size_of(image))
-                    caption = f"Row {comparison.short(line.row)}, {IMPLEMENTATIONS[impl].title}"
-                    pictures.append(
-                        Picture(
-                            caption,
-                            _jpeg(against_truth(pixels, truth, image, found, comparison.proposals)),
-                        )
-                    )
+        if not cell.runs:
+            continue
+        folder = cell.runs[min(cell.runs)].folder
+        caption = f"Row {comparison.short(line.row)}, {IMPLEMENTATIONS[impl].title}"
+        with suppress(OSError, InputError):
+            truth = validation_split(folder)
+            detections = Detections.load(folder / PREDICTIONS)
+            for image in np.unique(truth.images)[:_SAMPLES].tolist():
+                pixels = read_image(truth.files[image], truth.size_of(image))
+                drawn = against_truth(pixels, truth, image, detections, comparison.proposals)
+                pictures.append(Picture(caption, _jpeg(drawn)))
     return pictures
 
 
 def _jpeg(picture: Image.Image) -> str:
-    picture.save(content := io.BytesIO(), "JPEG", quality=80)
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=80)
     return _uri(content.getvalue(), "jpeg")
 
 

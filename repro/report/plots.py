@@ -19,7 +19,7 @@ from repro.report.tables import title
 from repro.runs.implementations import IMPLEMENTATIONS
 from repro.runs.record import Record, read_log
 
-_SIDES = [one.title for one in IMPLEMENTATIONS.values()]
+_IMPLEMENTATIONS = [known.title for known in IMPLEMENTATIONS.values()]
 _LOSS_POINTS = 60  # per curve, each the mean of its steps
 
 
@@ -73,7 +73,11 @@ def _runs(comparison: Comparison) -> Iterator[tuple[dict[str, Any], Record, Path
         )
         for impl, cell in line.cells.items():
             for record, folder in cell.runs.values():
-                yield {"row": row or line.row, "side": IMPLEMENTATIONS[impl].title}, record, folder
+                yield (
+                    {"row": row or line.row, "implementation": IMPLEMENTATIONS[impl].title},
+                    record,
+                    folder,
+                )
 
 
 def _scores(comparison: Comparison) -> Figure:
@@ -83,7 +87,11 @@ def _scores(comparison: Comparison) -> Figure:
     )
     figure, panels = new_panels(2, 2, (5.5, 1.3 + 0.5 * frame["row"].nunique()))
     for metric, axes in zip(metrics, panels, strict=True):
-        options = {"hue": "side", "hue_order": _SIDES, "legend": axes is panels[-1]}
+        options = {
+            "hue": "implementation",
+            "hue_order": _IMPLEMENTATIONS,
+            "legend": axes is panels[-1],
+        }
         sns.barplot(
             frame.astype({metric: float}), x=metric, y="row", errorbar="sd", ax=axes, **options
         )
@@ -119,12 +127,12 @@ def _curves(
             )  # none without objects
         ]
         if points:
-            options = {"hue": "row", "style": "side", "legend": axes is panels[-1]}
+            options = {"hue": "row", "style": "implementation", "legend": axes is panels[-1]}
             sns.lineplot(
                 pd.DataFrame(points),
                 x=x,
                 y=y,
-                style_order=_SIDES,
+                style_order=_IMPLEMENTATIONS,
                 errorbar=None,
                 ax=axes,
                 **options,
@@ -148,10 +156,10 @@ def _losses(comparison: Comparison) -> Figure:
             points.setdefault(labels["row"], []).append(labels | {"step": step, "loss": loss})
     figure, panels = new_panels(max(len(points), 1), 3, (4, 3))
     for (row, curve), axes in zip(points.items(), panels, strict=False):
-        options = {"hue": "side", "style": "side", "legend": axes is panels[0]}
-        sides = {"hue_order": _SIDES, "style_order": _SIDES}
+        options = {"hue": "implementation", "style": "implementation", "legend": axes is panels[0]}
+        orders = {"hue_order": _IMPLEMENTATIONS, "style_order": _IMPLEMENTATIONS}
         sns.lineplot(
-            pd.DataFrame(curve), x="step", y="loss", errorbar=None, ax=axes, **options, **sides
+            pd.DataFrame(curve), x="step", y="loss", errorbar=None, ax=axes, **options, **orders
         )
         axes.set(title=textwrap.fill(row, 36), ylim=(0, None))
     return figure

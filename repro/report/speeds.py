@@ -7,6 +7,7 @@ from typing import Any
 
 lazy from matplotlib.figure import Figure
 
+from repro.errors import counted
 from repro.report.grid import Grid
 lazy from repro.report.style import panels, styled
 
@@ -101,7 +102,7 @@ def hours_table(
     speeds: Sequence[Speed], images: int, reported: float | None, on_gpus: bool
 ) -> Grid:
     devices, kind = speeds[0].devices, "GPU" if on_gpus else "CPU rank"
-    header = ["", f"on {devices} {kind}{'s' * (devices > 1)}, at the measured rate"]
+    header = ["", f"on {counted(devices, kind)}, at the measured rate"]
     lines = [[speed.impl, _hours(speed.hours(images))] for speed in speeds]
     notes = [f"The schedule shows {images:,} images."]
     if devices < PAPER_GPUS:
@@ -122,8 +123,8 @@ def scaling_plot(speeds: Sequence[Speed], title: str) -> Figure:
     with styled():
         figure, [axes] = panels(1, 1, (7, 4.2))
         for impl in dict.fromkeys(speed.impl for speed in speeds):
-            own = sorted((speed.devices, speed.rate) for speed in speeds if speed.impl == impl)
-            devices, rates = zip(*own, strict=True)
+            points = sorted((speed.devices, speed.rate) for speed in speeds if speed.impl == impl)
+            devices, rates = zip(*points, strict=True)
             [line] = axes.plot(devices, rates, marker="o", label=f"{impl}, measured")
             perfect = [rates[0] * count / devices[0] for count in devices]
             axes.plot(

@@ -1,14 +1,14 @@
 """A comparison as a table: every number marked published or measured, and every gap explained."""
 
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from repro.files import write_text
 from repro.report.comparison import SHORTFALL_ALLOWED, Comparison, Line
 from repro.report.grid import Grid, csv_text, spread
 from repro.runs.implementations import implementation
+from repro.settings.changes import differences
 
 _PUBLISHED = "published, on COCO"
 _TITLES = {
@@ -23,174 +23,168 @@ _TITLES = {
 
 
 def title(comparison: Comparison) -> str:
-    context = comparison.context
-    return f"{_TITLES.get(comparison.table, comparison.table)}, on {context.data} ({context.profile} profile)"
+    setup = comparison.setup
+    name = _TITLES.get(comparison.table, comparison.table)
+    return f"{name}, on {setup.data} ({setup.profile} profile)"
 
 
 def as_grid(comparison: Comparison) -> Grid:
-    header = ["row", "model", "source", *comparison.metrics, "seeds", "training", "remarks"]
+    header = ["row", "model", "source", *comparison.metrics, "seeds", "remarks"]
     sections = []
     for line in comparison.lines:
-        first, *rest = _sources(comparison, line)
-        sections.append(
-            [
-                [comparison.short(line.row), line.title, *first],
-                *(["", "", *cells] for cells in rest),
-            ]
-        )
-    return Grid(
-        title(comparison), header, sections, list(_notes(comparison)), range(3, len(header) - 1)
-    )
+        section = [
+            ["", "", source.name, *source.numbers, source.seeds, "; ".join(source.remarks)]
+            for source in _sources(comparison, line)
+        ]
+        section[0][:2] = comparison.short(line.row), line.title
+        sections.append(section)
+    notes = list(_notes(comparison))
+    return Grid(title(comparison), header, sections, notes, range(3, len(header) - 1))
 
 
 def for_terminal(comparison: Comparison) -> Grid:
     """Fits 80 columns: a row's name gets a line of its own, and the remarks go below the table."""
-    sections, remarks, count = [], [], len(comparison.metrics)
+    sections, notes = [], []
     for line in comparison.lines:
-        name = comparison.short(line.row)
-        sections.append([[f"({name}) {line.title}"]])
-        for source, *numbers, _, _, remark in _sources(comparison, line):
-            label = "published (COCO)" if remark == _PUBLISHED else source
-            sections[-1].append([f" {label}", *(numbers if any(numbers) else [remark])])
-            if remark.startswith("measured; "):
-                remarks.append(f"({name}) {source}: {remark.removeprefix('measured; ')}")
+        row = comparison.short(line.row)
+        section = [[f"({row}) {line.title}"]]
+        for source in _sources(comparison, line):
+            kind, *remarks = source.remarks
+            name = "published (COCO)" if kind == _PUBLISHED else source.name
+            section.append([f" {name}", *(source.numbers if any(source.numbers) else [kind])])
+            if remarks:
+                notes.append(f"({row}) {source.name}: {'; '.join(remarks)}")
+        sections.append(section)
     header = ["", *comparison.metrics]
-    return Grid(
-        title(comparison), header, sections, [*remarks, *_notes(comparison)], range(1, count + 1)
-    )
+    notes += _notes(comparison)
+    return Grid(title(comparison), header, sections, notes, range(1, len(header)))
 
 
 def write_tables(comparison: Comparison, folder: Path) -> None:
-    grid, context = as_grid(comparison), comparison.context
-    write_text(folder / f"{comparison.name}.md", grid.markdown() + _departures(comparison))
-    write_text(folder / f"{comparison.name}.tex", grid.latex())
-    header = [
-        "row",
-        "model",
-        "source",
-        "kind",
-        "data",
-        "profile",
-        "seed",
-        *comparison.metrics,
-        "train_seconds",
-    ]
-    write_text(folder / f"{comparison.name}.csv", csv_text(header, _csv_lines(comparison)))
-    per_class = [
-        [comparison.short(line.row), impl, context.data, seed, name, score]
-        for line in comparison.lines
-        for impl, cell in line.cells.items()
-        for seed, (record, _) in cell.runs.items()
-        for name, score in (record.summary.per_class if record.summary else [])
-    ]
-    if per_class:
+    grid, name = as_grid(comparison), comparison.name
+    write_text(folder / f"{name}.md", grid.markdown() + _departures(comparison))
+    write_text(folder / f"{name}.tex", grid.latex())
+    header = ["row", "model", "source", "kind", "data", "profile", "seed", *comparison.metrics]
+    header += ["train_seconds", "run"]
+    write_text(folder / f"{name}.csv", csv_text(header, _csv_lines(comparison)))
+    if not comparison.proposals:
         header = ["row", "source", "data", "seed", "class", "AP"]
-        write_text(folder / f"{comparison.name}-per-class.csv", csv_text(header, per_class))
+        write_text(folder / f"{name}-per-class.csv", csv_text(header, _class_lines(comparison)))
 
 
-def _sources(comparison: Comparison, line: Line) -> Iterator[list[str]]:
-    source, published = comparison.published(line)
-    if published:
-        numbers = [
-            f"{published[metric]:.1f}" if metric in published else ""
-            for metric in comparison.metrics
-        ]
-        yield [source, *numbers, "", "", _PUBLISHED]
+class _Source(NamedTuple):
+    """A publication or an implementation, as one line under a row."""
+
+    name: str
+    numbers: list[str]
+    seeds: str
+    remarks: list[str]  # the first says what kind of number it is, or why there is none
+
+
+def _sources(comparison: Comparison, line: Line) -> Iterator[_Source]:
+    metrics = comparison.metrics
+    if published := comparison.published(line):
+        scores = published.scores
+        numbers = [f"{scores[metric]:.1f}" if metric in scores else "" for metric in metrics]
+        yield _Source(published.source, numbers, "", [_PUBLISHED])
     for impl, cell in line.cells.items():
         name = implementation(impl).title
-        if not cell.runs:
-            yield [name, *[""] * (len(comparison.metrics) + 2), cell.absence]
-            continue
-        seconds = statistics.fmean(record.train_seconds for record, _ in cell.runs.values())
-        numbers = [spread(cell.values(metric).values()) for metric in comparison.metrics]
-        yield [
-            name,
-            *numbers,
-            str(len(cell.runs)),
-            f"{seconds:.0f} s",
-            "; ".join(_remarks(comparison, line, impl)),
-        ]
+        if cell.runs:
+            numbers = [spread(cell.values(metric).values()) for metric in metrics]
+            remarks = ["measured", *_verdicts(comparison, line, impl), *cell.remarks]
+            yield _Source(name, numbers, str(len(cell.runs)), remarks)
+        else:
+            yield _Source(name, [""] * len(metrics), "", [cell.absence])
 
 
-def _remarks(comparison: Comparison, line: Line, impl: str) -> Iterator[str]:
-    yield "measured"
+def _verdicts(comparison: Comparison, line: Line, impl: str) -> Iterator[str]:
     if impl != "repro" and (agreement := comparison.agreement(line, impl)):
-        verdict = "agrees" if agreement.holds else "DIFFERS"
-        yield f"{verdict} (ours {agreement.difference:+.1f}, limit {agreement.allowed:.1f})"
-    if (gap := comparison.gap_to_published(line, impl)) is not None:
+        details = [f"ours {agreement.difference:+.1f}"]
+        if agreement.interval:
+            low, high = agreement.interval
+            details.append(f"{low:+.1f} to {high:+.1f}, margin {line.margin:g}")
+        if agreement.advice:
+            details.append(agreement.advice)
+        yield f"{agreement.verdict} ({', '.join(details)})"
+    gap = comparison.gap_to_published(line, impl)
+    if gap is not None:
         yield f"{'reproduced' if gap >= -SHORTFALL_ALLOWED else 'NOT REPRODUCED'} ({gap:+.1f})"
-    if line.cells[impl].caveat:
-        yield line.cells[impl].caveat
 
 
 def _notes(comparison: Comparison) -> Iterator[str]:
-    context = comparison.context
-    records = [
-        record
-        for line in comparison.lines
-        for cell in line.cells.values()
-        for record, _ in cell.runs.values()
-    ]
-    hardware = ", ".join(sorted({record.environment["hardware"] for record in records}))
+    setup = comparison.setup
+    records = [run.record for line in comparison.lines for run in line.runs]
+    hardware = sorted({record.environment["hardware"] for record in records})
+    conditions = ", ".join([f"recipe {setup.recipe}", setup.precision, *hardware])
     yield (
-        f"Measured on {context.data}: {context.train_images} training and {context.val_images} validation images, "
-        f"recipe {context.recipe}, {context.precision}" + (f", {hardware}." if hardware else ".")
+        f"Measured on {setup.data}: {setup.train_images} training and {setup.val_images} "
+        f"validation images, {conditions}."
     )
     if scales := sorted({_scale(record.settings) for record in records}):
         yield f"Trained with {'; '.join(scales)}."
-    if context.changes:
-        yield (
-            "Changed settings: "
-            + ", ".join(f"{name}={value}" for name, value in context.changes.items())
-            + "."
-        )
-    matching = "AR is by best-pair matching. " * comparison.proposals
-    yield f"{matching}± is the standard deviation over seeds. Agreement is judged on {comparison.headline}."
+    changes = [f"{name}={value}" for name, value in setup.changes.items()]
+    for line in comparison.lines:
+        of_row = differences(line.changes, setup.changes)
+        changes += [f"{name}={of_row[name]} in row {line.row}" for name in of_row]
+    if changes:
+        yield f"Changed settings: {', '.join(changes)}."
+    if comparison.proposals:
+        yield "AR is by best-pair matching."
+    yield (
+        f"± is the standard deviation over seeds. Agreement is judged on {comparison.headline}, "
+        "by a 95% interval over seeds and validation images."
+    )
     if comparison.differs():
+        yield "`fpn-repro parity` finds the first stage at which the two compute something else."
+    if comparison.runs_elsewhere:
         yield (
-            "Each side draws its own samples, so few seeds or few validation images can differ by chance. More --seeds "
-            "measure that noise; `fpn-repro parity` checks whether the two compute the same function."
+            f"{comparison.runs_elsewhere} runs of other code, or of other definitions of these "
+            "rows, are not shown here. The report has them in a table of their own."
         )
-    if not context.comparable and any(comparison.published(line)[1] for line in comparison.lines):
-        yield "Published numbers come from the whole schedule on COCO, so the measured ones do not compare with them."
+    if any(not line.is_the_papers for line in comparison.lines):
+        yield "A row whose model was changed has no published numbers beside it."
+    if any(
+        line.runs and comparison.published(line) and not line.comparable
+        for line in comparison.lines
+    ):
+        yield (
+            "Published numbers come from the whole schedule on COCO, so the measured ones do not "
+            "compare with them."
+        )
 
 
 def _scale(settings: dict[str, Any]) -> str:
-    depth, side, train = (
-        settings["backbone"]["depth"],
-        settings["input"]["short_side"],
-        settings["train"],
+    model = (
+        f"ResNet-{settings['backbone']['depth']} at short side {settings['input']['short_side']}"
     )
-    return f"ResNet-{depth} at short side {side}, for {train['steps']} steps of {train['batch']} images"
+    return f"{model}, for {settings['train']['steps']} steps of {settings['train']['batch']} images"
 
 
 def _departures(comparison: Comparison) -> str:
-    lines = [f"- `{name}`: {reason}.\n" for name, reason in comparison.context.departures.items()]
+    lines = [f"- `{name}`: {reason}.\n" for name, reason in comparison.setup.departures.items()]
     return "\n## Where the recipe departs from the paper\n\n" + "".join(lines) if lines else ""
 
 
 def _csv_lines(comparison: Comparison) -> Iterator[list[object]]:
-    context, metrics = comparison.context, comparison.metrics
+    metrics = comparison.metrics
+    where = [comparison.setup.data, comparison.setup.profile]
     for line in comparison.lines:
-        row, (source, published) = (
-            [comparison.short(line.row), line.title],
-            comparison.published(line),
-        )
-        if published:
-            yield [
-                *row,
-                source,
-                "published",
-                "COCO",
-                "full",
-                None,
-                *map(published.get, metrics),
-                None,
-            ]
+        row = [comparison.short(line.row), line.title]
+        if published := comparison.published(line):
+            scores = [published.scores.get(metric) for metric in metrics]
+            yield [*row, published.source, "published", "COCO", "full", None, *scores, None, None]
         for impl, cell in line.cells.items():
-            setting = [context.data, context.profile]
             if not cell.runs:
-                yield [*row, impl, cell.absence, *setting, *[None] * (len(metrics) + 2)]
+                yield [*row, impl, cell.absence, *where, *[None] * (len(metrics) + 3)]
             for seed, (record, _) in cell.runs.items():
                 scores = [cell.values(metric).get(seed) for metric in metrics]
-                yield [*row, impl, "measured", *setting, seed, *scores, record.train_seconds]
+                run = [record.train_seconds, record.name]
+                yield [*row, impl, "measured", *where, seed, *scores, *run]
+
+
+def _class_lines(comparison: Comparison) -> Iterator[list[object]]:
+    for line in comparison.lines:
+        for impl, cell in line.cells.items():
+            for seed, summary in cell.summaries.items():
+                run = [comparison.short(line.row), impl, comparison.setup.data, seed]
+                yield from ([*run, name, score] for name, score in summary.per_class)

@@ -7,7 +7,7 @@ from pathlib import Path
 lazy import cv2
 lazy import torch
 
-from repro.errors import InputError
+from repro.errors import InputError, counted
 
 
 def choose_device(name: str, local_ranks: int = 1) -> str:
@@ -22,7 +22,9 @@ def choose_device(name: str, local_ranks: int = 1) -> str:
             f"{local_ranks} ranks need the first {local_ranks} GPUs, with no --device cuda:N, and PyTorch sees {gpus}. "
             "CUDA_VISIBLE_DEVICES chooses among them."
         )
-    return name if name != "auto" else "cuda" if gpus else "cpu"
+    if name == "auto":
+        return "cuda" if gpus else "cpu"
+    return name
 
 
 def _gpu_count() -> int:
@@ -36,15 +38,13 @@ def _gpu_count() -> int:
 
 
 def describe_environment(device: str, ranks: int = 1) -> dict[str, str]:
-
-    threads = torch.get_num_threads()
-    capabilities = torch.cpu.get_capabilities()
-    processor = (
-        f"{capabilities.get('cpu_name', platform.machine())}, {threads} thread{'s' * (threads > 1)}"
-    )
+    if device == "cpu":
+        processor = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+        hardware = f"{processor}, {counted(torch.get_num_threads(), 'thread')}"
+    else:
+        hardware = torch.cuda.get_device_name(device)
     return {
-        "hardware": f"{ranks} x " * (ranks > 1)
-        + (processor if device == "cpu" else torch.cuda.get_device_name(device)),
+        "hardware": hardware if ranks == 1 else f"{ranks} x {hardware}",
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in ("torch", "torchvision", "numpy")},
         "opencv": cv2.__version__,

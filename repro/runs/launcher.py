@@ -1,4 +1,4 @@
-"""Has jobs done in other processes, and shows their progress."""
+"""Has runs done in other processes, and shows their progress."""
 
 import itertools
 import json
@@ -6,25 +6,20 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
+from repro.backend.run_files import OUTCOME, SPEC
+from repro.backend.spec import RunSpec
 from repro.files import write_text
 from repro.runs import cluster
-from repro.runs.job import JOB, OUTCOME, Job, Outcome, read_outcome
+from repro.runs.outcome import Outcome, read_outcome
 from repro.runs.process import Process, finish, start, stopped_with_us
 from repro.runs.progress import progress_bar
 
 _WORKER = "repro.runs.worker"
 
 
-class Launch(NamedTuple):
-    label: str
-    job: Job
-    folder: Path
-
-
 class KeptWorker:
-    """One process for job after job, since starting one takes seconds. A job that fails is its last."""
+    """One process for run after run, since starting one takes seconds. A failed run is its last."""
 
     def __init__(self) -> None:
         self._process: Process | None = None
@@ -33,46 +28,44 @@ class KeptWorker:
         if self._process:
             finish(self._process)
 
-    def do(self, one: Launch) -> Outcome:
+    def do(self, spec: RunSpec) -> Outcome:
         if not self._process or self._process.poll() is not None:
-            self._process = start([_WORKER], one.folder, {})
-        with stopped_with_us(worker := self._process):
-            print(json.dumps(str(one.folder)), file=worker.stdin, flush=True)
-            _show_progress(worker, [one])
-            if not (outcome := read_outcome(one.folder)) or outcome.error:
+            self._process = start([_WORKER], spec.folder, {})
+        worker = self._process
+        with stopped_with_us(worker):
+            print(json.dumps(str(spec.folder)), file=worker.stdin, flush=True)
+            _show_progress(worker, [spec])
+            outcome = read_outcome(spec.folder)
+            if not outcome or outcome.error:
                 finish(worker)
-        return outcome or Outcome.of_dead_worker(worker.returncode, one.folder)
+        return outcome or Outcome.of_dead_worker(worker.returncode, spec.folder)
 
 
-def launch(launches: Sequence[Launch], kept: KeptWorker | None = None) -> list[Outcome]:
-    """Do the jobs one after another in one new process, or in one for each rank."""
-    for _, job, folder in launches:
-        write_text(folder / JOB, job.model_dump_json(indent=1) + "\n")
-        (folder / OUTCOME).unlink(missing_ok=True)
-    folders, first, nproc = (
-        [str(one.folder) for one in launches],
-        launches[0],
-        launches[0].job.nproc,
-    )
-    if (
-        kept and nproc == 1 and first.job.device == "cpu"
-    ):  # on a GPU, graphs and their memory would outlive a job
-        return [kept.do(one) for one in launches]
-    if nproc > 1 and cluster.size() == 1:
-        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // nproc))}
-        worker = start(["repro.runs.torchrun", str(nproc), *folders], first.folder, threads)
-    else:
-        worker = start(
-            [_WORKER, *folders],
-            first.folder,
-            _as_rank(_tell_followers(folders)) if nproc > 1 else {},
-        )
+def run_all(specs: Sequence[RunSpec]) -> list[Outcome]:
+    """Launch the runs, and raise the error of the first that fails."""
+    outcomes = launch(specs)
+    for spec, outcome in zip(specs, outcomes, strict=True):
+        outcome.check(spec.label)
+    return outcomes
+
+
+def launch(specs: Sequence[RunSpec], kept: KeptWorker | None = None) -> list[Outcome]:
+    """Do the runs one after another in one new process, or in one for each rank."""
+    for spec in specs:
+        write_text(spec.folder / SPEC, spec.model_dump_json(indent=1) + "\n")
+        (spec.folder / OUTCOME).unlink(missing_ok=True)
+    first = specs[0]
+    # On a GPU, graphs and their memory would outlive a run.
+    if kept and first.nproc == 1 and first.device == "cpu":
+        return [kept.do(spec) for spec in specs]
+
+    worker = _start_worker([str(spec.folder) for spec in specs], first.nproc)
     with stopped_with_us(worker):
-        _show_progress(worker, launches)
+        _show_progress(worker, specs)
         finish(worker)
     return [
-        read_outcome(one.folder) or Outcome.of_dead_worker(worker.returncode, one.folder)
-        for one in launches
+        read_outcome(spec.folder) or Outcome.of_dead_worker(worker.returncode, spec.folder)
+        for spec in specs
     ]
 
 
@@ -89,16 +82,28 @@ def leading() -> Iterator[None]:
 def follow() -> None:
     """All that a rank other than the first does under torchrun."""
     for number in itertools.count():
-        if not (folders := json.loads(cluster.store("launches").get(str(number)))):
+        folders = json.loads(cluster.store("launches").get(str(number)))
+        if not folders:
             return
         folder = Path(folders[0])
-        with stopped_with_us(worker := start([_WORKER, *folders], folder, _as_rank(number))):
+        worker = start([_WORKER, *folders], folder, {cluster.LAUNCH: str(number)})
+        with stopped_with_us(worker):
             finish(worker)
         if worker.returncode:  # failing too makes torchrun end the ranks that wait for this one
-            said = read_outcome(folder) if worker.returncode > 0 else None
-            (
-                said or Outcome.of_dead_worker(worker.returncode, folder, int(os.environ["RANK"]))
-            ).check(folder.name)
+            outcome = read_outcome(folder) if worker.returncode > 0 else None
+            rank = int(os.environ["RANK"])
+            (outcome or Outcome.of_dead_worker(worker.returncode, folder, rank)).check(folder.name)
+
+
+def _start_worker(folders: list[str], ranks: int) -> Process:
+    first = Path(folders[0])
+    if ranks == 1:
+        return start([_WORKER, *folders], first, {})
+    if cluster.size() > 1:
+        return start([_WORKER, *folders], first, {cluster.LAUNCH: str(_tell_followers(folders))})
+    threads = max(1, (os.process_cpu_count() or 1) // ranks)
+    module = ["repro.runs.torchrun", str(ranks), *folders]
+    return start(module, first, {"OMP_NUM_THREADS": str(threads)})
 
 
 def _tell_followers(folders: list[str]) -> int:
@@ -108,14 +113,10 @@ def _tell_followers(folders: list[str]) -> int:
     return number
 
 
-def _as_rank(number: int) -> dict[str, str]:
-    return {cluster.LAUNCH: str(number)}
-
-
-def _show_progress(worker: Process, launches: Sequence[Launch]) -> None:
+def _show_progress(worker: Process, specs: Sequence[RunSpec]) -> None:
     assert worker.stdout is not None
-    with progress_bar(f"{launches[0].label}: starting") as show:
-        for one in launches:
+    with progress_bar(f"{specs[0].label}: starting") as show:
+        for spec in specs:
             for line in itertools.takewhile(str.strip, worker.stdout):
                 phase, done, total = line.split("\t")
-                show(f"{one.label}: {phase}", int(done), int(total))
+                show(f"{spec.label}: {phase}", int(done), int(total))

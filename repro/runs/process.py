@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from repro.backend.run_files import WORKER_OUTPUT
 from repro.files import PACKAGE
-from repro.runs.job import WORKER_OUTPUT
 from repro.runs.progress import messages
 
 Process = subprocess.Popen[str]
@@ -19,11 +19,11 @@ _MALLOC = ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count
 _KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
 
 
-def start(module: Sequence[str], first_job: Path, defaults: dict[str, str]) -> Process:
+def start(module: Sequence[str], first_run: Path, defaults: dict[str, str]) -> Process:
     """`python -m MODULE...`, with `defaults` for environment variables that are not set."""
     # The worker must import this very code, whatever lies in the current folder.
     search_path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
-    with (first_job / WORKER_OUTPUT).open("a") as output:
+    with (first_run / WORKER_OUTPUT).open("a") as output:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", *module],
             stdin=subprocess.PIPE,
@@ -47,7 +47,7 @@ def stopped_with_us(worker: Process) -> Iterator[None]:
 
 
 def finish(worker: Process) -> None:
-    """Give it no more jobs, and wait for its end."""
+    """Give it no more runs, and wait for its end."""
     assert worker.stdin is not None
     assert worker.stdout is not None
     if not worker.stdin.closed:  # or a second Ctrl-C has already cut the wait short

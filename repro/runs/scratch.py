@@ -1,4 +1,4 @@
-"""A folder for jobs whose files are not kept."""
+"""A folder for runs whose files are not kept."""
 
 import shutil
 import tempfile
@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from repro.backend.run_files import WORKER_OUTPUT
 from repro.errors import RunError
 from repro.files import write_text
 from repro.runs import cluster
-from repro.runs.job import WORKER_OUTPUT
 
 
 @contextmanager

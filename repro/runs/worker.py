@@ -1,7 +1,7 @@
-"""The process that does jobs, for every side and rank: `python -m repro.runs.worker FOLDER...`.
+"""The process that does runs, on every rank: `python -m repro.runs.worker FOLDER...`.
 
-Given no folder, it reads them from standard input as lines of JSON. On standard output it reports each job's
-progress, and then an empty line.
+Given no folder, it reads them from standard input as lines of JSON. On standard output it reports
+each run's progress, and then an empty line.
 """
 
 import atexit
@@ -18,9 +18,9 @@ with collector_paused():
     import torch.distributed as dist
 
     from repro.backend import ranks
+    from repro.backend.run_files import OUTCOME, WORKER_OUTPUT
     from repro.files import write_text
-    from repro.runs.attempt import do_job
-    from repro.runs.job import OUTCOME, WORKER_OUTPUT
+    from repro.runs.perform import perform
 
 
 def main(folders: Iterable[Path]) -> None:
@@ -35,12 +35,13 @@ def main(folders: Iterable[Path]) -> None:
 
     for number, folder in enumerate(folders):
         if number:
-            gc.collect()  # the model of the job before
+            gc.collect()  # the model of the run before
         with (folder / WORKER_OUTPUT).open("a") as output:
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
                 os.dup2(output.fileno(), stream.fileno())
-        outcome, file = do_job(folder, report), folder / OUTCOME
+        outcome = perform(folder, report)
+        file = folder / OUTCOME
         # The first rank to fail knows the cause. The others only notice that it has gone.
         if (outcome.error or ranks.rank() == 0) and not file.exists():
             write_text(file, outcome.model_dump_json())

@@ -1,8 +1,8 @@
 """Recipes, profiles and rows from YAML, layered into one `Recipe` per row."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, reduce
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -88,19 +88,31 @@ class Catalog:
         profiles = read_yaml(CONFIGS / "profiles.yaml")
         if profile not in profiles:
             raise unknown("profile", profile, profiles)
-        built_in = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
-        is_file = recipe not in built_in and (Path(recipe).suffix != "" or Path(recipe).is_file())
-        custom = read_settings(Path(recipe), RecipeFile) if is_file else RecipeFile(extends=recipe)
+        recipes = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
+        if recipe not in recipes and (Path(recipe).suffix or Path(recipe).is_file()):
+            custom = read_settings(Path(recipe), RecipeFile)
+        else:
+            custom = RecipeFile(extends=recipe)
         base_name = custom.extends or "paper"
-        if base_name not in built_in:
-            raise unknown("recipe", base_name, built_in)
-        rows = built_in_rows() | custom.rows
+        if base_name not in recipes:
+            raise unknown("recipe", base_name, recipes)
+        rows = {**built_in_rows(), **custom.rows}
         _check_row_links(rows)
-        base, scale = read_settings(built_in[base_name], RecipeFile), Profile(**profiles[profile])
-        chosen = _merge(
-            anchor_set(anchors).settings if anchors else {}, _parse_overrides(overrides)
+        anchor_settings = anchor_set(anchors).settings if anchors else {}
+        return cls(
+            recipe_name=Path(recipe).stem,
+            base_name=base_name,
+            profile_name=profile,
+            base=read_settings(recipes[base_name], RecipeFile),
+            custom=custom,
+            profile=Profile(**profiles[profile]),
+            overrides=_merge(anchor_settings, _parse_overrides(overrides)),
+            rows=rows,
         )
-        return cls(Path(recipe).stem, base_name, profile, base, custom, scale, chosen, rows)
+
+    def unchanged(self) -> Self:
+        """The same built-in recipe and profile, without the user's file and flags."""
+        return replace(self, custom=RecipeFile(), overrides={}, rows=dict(built_in_rows()))
 
     def row(self, name: str) -> Row:
         if name not in self.rows:
@@ -111,22 +123,21 @@ class Catalog:
         return self.row(name).table or name
 
     def is_rpn(self, name: str) -> bool:
-        row = self.row(name)
-        return self.is_rpn(row.same_as) if row.same_as else row.task == "rpn"
+        return self.row(self.trained_as(name)).task == "rpn"
+
+    def trained_as(self, name: str) -> str:
+        """The row whose runs answer this one."""
+        same_as = self.row(name).same_as
+        return self.trained_as(same_as) if same_as else name
 
     def recipe(self, row_name: str) -> Recipe:
-        """Later layers win: built-in recipe, profile, row, the user's recipe file, `--anchors`, `--set`."""
+        """Later layers win: recipe, profile, row, the user's recipe file, `--anchors`, `--set`."""
+        row_name = self.trained_as(row_name)
         row = self.row(row_name)
-        if row.same_as:
-            return self.recipe(row.same_as)
-
-        def of(source: RecipeFile | Profile) -> list[Layer]:
-            return [source.settings] + ([source.detector_settings] if row.task != "rpn" else [])
-
         # A row that the user's file adds is more specific than that file's settings.
-        own = [row.settings] if row_name in self.custom.rows else []
-        chosen = reduce(_merge, [*of(self.custom), *own, self.overrides])
-        settings = reduce(_merge, [*of(self.base), *of(self.profile), row.settings, chosen])
+        custom_row = row.settings if row_name in self.custom.rows else {}
+        chosen = _merge(_layer(self.custom, row.task), custom_row, self.overrides)
+        settings = _merge(self._built_in_layers(row.task), row.settings, chosen)
         valid = list(setting_names(self.base.settings))
         for name in setting_names(settings):
             if name not in valid:
@@ -138,27 +149,30 @@ class Catalog:
         _check_weights(recipe, style_given="style" in chosen.get("backbone", {}))
         return recipe
 
-    @property
-    def changes(self) -> dict[str, Any]:
-        """The settings that the user changed."""
-        layer = reduce(
-            _merge, [self.custom.settings, self.custom.detector_settings, self.overrides]
-        )
-        return {
-            f"{section}.{key}": value for section in layer for key, value in layer[section].items()
-        }
+    def shared_settings(self, task: Task) -> Layer:
+        """Every layer but a row's. Only with one need the sections fit each other."""
+        settings = _merge(self._built_in_layers(task), _layer(self.custom, task), self.overrides)
+        sections = {}
+        for name in self.base.settings:
+            kind: Any = Recipe.model_fields[name].annotation
+            try:
+                sections[name] = kind.model_validate(settings[name]).model_dump(mode="json")
+            except ValidationError as error:
+                raise InputError(f"Bad settings in {name}: {explain(error)}") from error
+        return sections
 
-    @property
-    def is_whole_protocol(self) -> bool:
-        """A built-in recipe at full scale, with at most the ImageNet weights exchanged."""
-        changed = self.changes.keys() - {"backbone.weights", "backbone.style"}
-        rows_replaced = self.custom.rows.keys() & built_in_rows().keys()
-        return self.profile_name == "full" and not changed and not rows_replaced
+    def typed_settings(self) -> set[str]:
+        """The names of those that the user's file or flags give to every row."""
+        return set(setting_names(_merge(_layer(self.custom, "fast"), self.overrides)))
+
+    def _built_in_layers(self, task: Task) -> Layer:
+        return _merge(_layer(self.base, task), _layer(self.profile, task))
 
 
 @cache
-def named_anchor_sets() -> dict[str, AnchorSet]:
-    return {name: AnchorSet(**entry) for name, entry in read_yaml(CONFIGS / "anchors.yaml").items()}
+def named_anchor_sets() -> frozendict[str, AnchorSet]:
+    sets = read_yaml(CONFIGS / "anchors.yaml")
+    return frozendict({name: AnchorSet(**entry) for name, entry in sets.items()})
 
 
 def anchor_set(name: str) -> AnchorSet:
@@ -178,13 +192,13 @@ def _check_weights(recipe: Recipe, style_given: bool) -> None:
     backbone = recipe.backbone
     if backbone.weights == "imagenet" and (backbone.style != "torchvision" or backbone.width != 64):
         raise InputError(
-            "The downloaded ImageNet weights need backbone.style=torchvision and backbone.width=64. "
-            "For others, set backbone.weights to a file, or to `random`."
+            "The downloaded ImageNet weights need backbone.style=torchvision and "
+            "backbone.width=64. For others, set backbone.weights to a file, or to `random`."
         )
     if backbone.weights not in ("imagenet", "random") and not style_given:
         raise InputError(
             "Weights from a file need backbone.style too: `torchvision` or `msra` (caffe-style). "
-            "The two have the same shapes but expect different pixels, and a mix-up costs many points."
+            "The two have the same shapes but expect different pixels, and a mix-up costs much AP."
         )
 
 
@@ -207,8 +221,16 @@ def _check_row_links(rows: Mapping[str, Row]) -> None:
         earlier[name] = row
 
 
-def _merge(lower: Layer, upper: Layer) -> Layer:
-    return {section: lower.get(section, {}) | upper.get(section, {}) for section in lower | upper}
+def _layer(source: RecipeFile | Profile, task: Task) -> Layer:
+    return source.settings if task == "rpn" else _merge(source.settings, source.detector_settings)
+
+
+def _merge(*layers: Layer) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        for section, settings in layer.items():
+            merged[section] = merged.get(section, {}) | settings
+    return merged
 
 
 def _parse_overrides(assignments: Sequence[str]) -> Layer:
@@ -227,5 +249,6 @@ def _parse_overrides(assignments: Sequence[str]) -> Layer:
 
 
 @cache
-def built_in_rows() -> dict[str, Row]:
-    return {name: Row(**row) for name, row in read_yaml(CONFIGS / "rows.yaml").items()}
+def built_in_rows() -> frozendict[str, Row]:
+    rows = read_yaml(CONFIGS / "rows.yaml")
+    return frozendict({name: Row(**row) for name, row in rows.items()})

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -15,9 +16,16 @@ from pydantic import (
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Overlap = Annotated[float, Field(gt=0, le=1)]
-Side = Annotated[int, Field(ge=32, le=8192)]
+Pixels = Annotated[int, Field(ge=32, le=8192)]
 Positives = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=32)]
-Task = Literal["rpn", "fast", "joint"]
+
+
+def _current_task_name(task: object) -> object:
+    """Stored models, records and recipe files may name Faster R-CNN by how it is trained."""
+    return "faster" if task == "joint" else task
+
+
+Task = Annotated[Literal["rpn", "fast", "faster"], BeforeValidator(_current_task_name)]
 
 TOP_LEVEL = 5  # the backbone's last; level 6 is every second cell of it
 # Mean and deviation of the pixels that each family of ImageNet weights was trained on, in its own order.
@@ -32,8 +40,8 @@ class Settings(BaseModel):
 
 
 class Input(Settings):
-    short_side: Side
-    long_side: Side
+    short_side: Pixels
+    long_side: Pixels
     object_scale: PositiveFloat  # multiplies anchor sizes and the 224 of the RoI level rule
     canvas_aspects: Positives | None  # None pads each group of `images_per_loss` to its own largest
     flip_probability: Fraction
@@ -134,7 +142,7 @@ class Train(Settings):
 
 
 class Recipe(Settings):
-    task: Task  # an RPN, Fast R-CNN on stored proposals, or both trained jointly
+    task: Task  # an RPN, Fast R-CNN on stored proposals, or Faster R-CNN: both, trained jointly
     input: Input
     backbone: Backbone
     pyramid: Pyramid

@@ -81,7 +81,10 @@ def check_model(
         assert old is not None
         assert old.weights is not None
         judge.refuse_other_setup(
-            old.reference, trial.data, trial.fingerprint, trial.recipe.model_dump(mode="json")
+            old.reference,
+            trial.data,
+            trial.fingerprint(old.reference.format),
+            trial.recipe.model_dump(mode="json"),
         )
         if seeds > len(old.reference.seeds):
             raise InputError(

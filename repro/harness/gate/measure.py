@@ -8,16 +8,25 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from repro.backend.run_files import PREDICTIONS, WEIGHTS
+from repro.backend.spec import Action, RunSpec
 from repro.data.coco import read_annotations, read_results
-from repro.data.fingerprint import annotations_fingerprint
+from repro.data.fingerprint import annotations_fingerprint, fingerprint_of_format_1
 from repro.data.scenes import generated_scenes
 from repro.data.split import Detections, Split
-from repro.harness.experiment import Experiment
-from repro.harness.gate.reference import Measurement, Reference, Scored, Task, code_digests, commit
+from repro.harness.gate.reference import (
+    FORMAT,
+    Measurement,
+    Reference,
+    Scored,
+    Task,
+    code_digests,
+    commit,
+)
 from repro.metrics.summary import summarise
 from repro.runs.implementations import implementation
-from repro.runs.job import PREDICTIONS, WEIGHTS
-from repro.runs.launcher import Launch, launch
+from repro.runs.launcher import run_all
+from repro.runs.planner import Planner
 from repro.settings.recipe import Recipe
 from repro.settings.request import Request
 
@@ -38,30 +47,38 @@ class Trial:
         self.task, self.impl, self.scratch = task, impl, scratch
         implementation(impl).check_installed()
         data = request.data if own_data else generated_scenes(times=4)
-        self.experiment = Experiment(
-            replace(request, data=data, out=scratch, checkpoint_seconds=1e9), [_ROWS[task]]
+        row = _ROWS[task]
+        self.planner = Planner(
+            replace(request, data=data, out=scratch, checkpoint_seconds=1e9), [row]
         )
-        self.recipe, dataset = self.experiment.catalog.recipe(_ROWS[task]), self.experiment.dataset
-        self.val, self.data = dataset.val, dataset.name if own_data else "generated scenes"
-        # Another CPU may draw the scenes' pixels a shade differently.
-        self.fingerprint = (
-            dataset.fingerprint if own_data else annotations_fingerprint(dataset.train, dataset.val)
-        )
+        self.recipe = self.planner.catalog.recipe(row)
+        self.val = self.planner.dataset.val
+        self.data = self.planner.dataset.name if own_data else "generated scenes"
         self.environment: dict[str, str] = {}
+
+    def fingerprint(self, reference_format: int = FORMAT) -> str:
+        """Of the data, as a reference of that format holds it."""
+        dataset = self.planner.dataset
+        if not self.request.names_data:  # another CPU may draw the scenes a shade differently
+            return annotations_fingerprint(dataset.train, dataset.val)
+        if reference_format == 1:
+            return fingerprint_of_format_1(dataset.train, dataset.val)
+        return dataset.fingerprint
 
     def train_fixed_weights(self) -> Path:
         steps = self.recipe.train.steps * (
             _PRETRAINING if self.recipe.backbone.weights == "random" else 1
         )
-        job = self.experiment.job(
-            self.impl, "train", self.recipe.with_training(steps=steps), _PRETRAINING_SEED
+        recipe = self.recipe.with_training(steps=steps)
+        spec = self._spec(
+            "train", recipe, "pretraining", "the fixed weights", seed=_PRETRAINING_SEED
         )
-        self._do([Launch("the fixed weights", job, self.scratch / "pretraining")])
-        return self._copy(self.scratch / "pretraining" / WEIGHTS, "fixed", without=())
+        self._do([spec])
+        return self._copy(spec.folder / WEIGHTS, "fixed", without=())
 
     def measure_fixed(self, weights: Path) -> Measurement:
-        launches = self._scoring("the fixed weights", self.scratch / "fixed", self.recipe, weights)
-        self._do(launches)
+        specs = self._scoring("the fixed weights", "fixed", weights)
+        self._do(specs)
         usual = Request()
         flags = {
             one.name: getattr(self.request, one.name)
@@ -72,7 +89,7 @@ class Trial:
             kind="model",
             task=self.task,
             data=self.data,
-            data_fingerprint=self.fingerprint,
+            data_fingerprint=self.fingerprint(),
             commit=commit(),
             impl=self.impl,
             precision=self.request.precision,
@@ -83,10 +100,10 @@ class Trial:
             },
             recipe=self.recipe.model_dump(mode="json"),
             environment=self.environment,
-            fixed=self._scored(launches, per_class=True),
+            fixed=self._scored(specs, per_class=True),
             code=code_digests(self.impl),
         )
-        found = Detections.load(launches[0].folder / PREDICTIONS)
+        found = Detections.load(specs[0].folder / PREDICTIONS)
         return Measurement(reference, found.best(KEPT_BOXES), weights)
 
     def measure_seeds(self, weights: Path, count: int) -> list[Scored]:
@@ -98,44 +115,34 @@ class Trial:
         )
         per_seed = []
         for seed in range(count):
-            folder, label = self.scratch / f"seed{seed}", f"seed {seed + 1} of {count}"
-            job = self.experiment.job(self.impl, "train", self.recipe, seed, start_from=start)
-            per_seed.append(
-                [
-                    Launch(label, job, folder),
-                    *self._scoring(label, folder, self.recipe, folder / WEIGHTS)[1:],
-                ]
-            )
-        self._do([one for launches in per_seed for one in launches])
-        return [self._scored(launches, per_class=False) for launches in per_seed]
+            name, label = f"seed{seed}", f"seed {seed + 1} of {count}"
+            training = self._spec("train", self.recipe, name, label, seed=seed, start_from=start)
+            # Training predicts with the whole model, which leaves only a detector's RPN to score.
+            per_seed.append([training, *self._scoring(label, name, training.folder / WEIGHTS)[1:]])
+        self._do([spec for specs in per_seed for spec in specs])
+        return [self._scored(specs, per_class=False) for specs in per_seed]
 
-    def _scoring(self, label: str, folder: Path, recipe: Recipe, weights: Path) -> list[Launch]:
+    def _scoring(self, label: str, name: str, weights: Path) -> list[RunSpec]:
         """The model's predictions and, for a detector, its RPN's too."""
-        parts = {folder: recipe}
-        if recipe.has_roi_head:
-            parts[folder.with_name(f"{folder.name}-rpn")] = recipe.model_copy(
-                update={"task": "rpn"}
-            )
-        jobs = {
-            own: self.experiment.job(self.impl, "predict", part, 0, start_from=weights)
-            for own, part in parts.items()
-        }
-        return [Launch(label, job, own) for own, job in jobs.items()]
+        specs = [self._spec("predict", self.recipe, name, label, start_from=weights)]
+        if self.recipe.has_roi_head:
+            rpn = self.recipe.model_copy(update={"task": "rpn"})
+            specs.append(self._spec("predict", rpn, f"{name}-rpn", label, start_from=weights))
+        return specs
 
-    def _do(self, launches: list[Launch]) -> None:
-        for one, outcome in zip(launches, launch(launches), strict=True):
-            outcome.check(one.label)
-            self.environment = outcome.environment
+    def _spec(self, action: Action, recipe: Recipe, name: str, label: str, **more: Any) -> RunSpec:
+        return self.planner.spec(
+            self.impl, action, recipe, self.scratch / name, label=label, **more
+        )
 
-    def _scored(self, launches: list[Launch], per_class: bool) -> Scored:
+    def _do(self, specs: list[RunSpec]) -> None:
+        self.environment = run_all(specs)[-1].environment
+
+    def _scored(self, specs: list[RunSpec], per_class: bool) -> Scored:
         parts: dict[str, Any] = {}
-        for _, job, folder in launches:
-            parts |= score(
-                self.val,
-                Detections.load(folder / PREDICTIONS),
-                not job.recipe.has_roi_head,
-                per_class,
-            )
+        for spec in specs:
+            detections = Detections.load(spec.folder / PREDICTIONS)
+            parts |= score(self.val, detections, not spec.recipe.has_roi_head, per_class)
         return Scored(**parts)
 
     def _copy(self, weights: Path, name: str, without: tuple[str, ...]) -> Path:

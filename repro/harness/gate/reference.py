@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from repro.code_digest import imported_code
 from repro.data.split import Detections
 from repro.errors import InputError
 from repro.files import (
@@ -16,24 +17,16 @@ from repro.files import (
     file_digest,
     read_json,
     refuse_newer_format,
-    source_digest,
     write_text,
 )
 from repro.metrics.recall import Scores
 from repro.runs.implementations import implementation
 from repro.settings.yaml_files import explain
 
-FORMAT = 1
+FORMAT = 2  # in format 1, the fingerprint of a data set covers only the end of each image
 Task = Literal["rpn", "faster"]
-_CODE = (
-    "recipe.py",
-    "catalog.py",
-    "runs/work.py",
-    "data/*.py",
-    "model/*.py",
-    "engine/*.py",
-    "metrics/*.py",
-)
+# Beside an implementation's own code, these decide its scores.
+_SHARED_CODE = ("repro.data.dataset", "repro.metrics.summary", "repro.settings.catalog")
 
 
 class Scored(BaseModel, frozen=True):
@@ -123,13 +116,8 @@ def load(file: Path) -> Measurement:
 
 
 def code_digests(impl: str) -> dict[str, str]:
-    files = {file for pattern in _CODE for file in PACKAGE.glob(pattern)}
-    files |= {file for folder in implementation(impl).sources for file in folder.glob("*.py")}
-    return {
-        file.relative_to(PACKAGE.parent).as_posix(): source_digest(file)
-        for file in sorted(files)
-        if file.name != "__init__.py"
-    }
+    files = implementation(impl).code().files | imported_code(*_SHARED_CODE).files
+    return {file: files[file] for file in sorted(files) if not file.endswith("__init__.py")}
 
 
 def git(*arguments: str, folder: Path = PACKAGE.parent) -> str | None:

@@ -1,0 +1,18 @@
+"""The files in a run's folder."""
+
+from pathlib import Path
+
+SPEC = "job.json"
+OUTCOME = "outcome.json"
+RECORD = "record.json"
+LOG = "log.jsonl"
+WORKER_OUTPUT = "worker.log"
+CHECKPOINT = "checkpoint.safetensors"
+WEIGHTS = "weights.safetensors"
+PREDICTIONS = "predictions.npz"
+START_PREDICTIONS = "predictions-step0.npz"
+TRACE = "trace.safetensors"
+
+
+def proposals_file(folder: Path, split: str) -> Path:
+    return folder / f"proposals-{split}.npy"

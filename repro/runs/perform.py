@@ -1,0 +1,86 @@
+"""Inside a worker: one run, from its folder to its outcome, whatever goes wrong on the way."""
+
+import multiprocessing
+import os
+import traceback
+from contextlib import nullcontext
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from filelock import FileLock
+
+from repro.backend import ranks, timing
+from repro.backend.actions import Actions, ShowProgress
+from repro.backend.interface import Implementation
+from repro.backend.run_files import SPEC, WORKER_OUTPUT
+from repro.backend.spec import RunSpec
+from repro.collector import collector_paused
+from repro.errors import DivergedError, InputError, ReproError
+from repro.files import remove_partial_files
+from repro.runs import cluster
+from repro.runs.environment import describe_environment
+from repro.runs.implementations import implementation
+from repro.runs.outcome import Outcome
+
+
+def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
+    try:
+        spec = _on_this_ranks_device(RunSpec.model_validate_json((folder / SPEC).read_bytes()))
+        implementation_class, code = _load(spec.impl)
+        if code != spec.code:
+            raise InputError(
+                "The code or its libraries are no longer those that the command began with. "
+                "Run it again. Every machine must have the same."
+            )
+        # The worker of a command that was killed may still be in its last step.
+        with FileLock(folder / "worker.lock") if ranks.rank() == 0 else nullcontext():
+            if ranks.rank() == 0:
+                remove_partial_files(folder)
+            ranks.wait_for_all()
+            actions = Actions(spec, implementation_class, show_progress)
+            measured = timing.measure(actions) if spec.timing else getattr(actions, spec.action)()
+            ranks.wait_for_all()
+        environment = describe_environment(spec.device, spec.nproc)
+        environment |= actions.implementation.environment()
+        return Outcome(environment=environment, measured=measured or {})
+    except DivergedError as error:  # every rank has seen it
+        return Outcome(error=str(error), exit_status=error.exit_status)
+    except ReproError as error:
+        return Outcome(error=str(error), exit_status=error.exit_status, lone_rank=_lone_rank())
+    except Exception as error:
+        traceback.print_exc()
+        message = f"{type(error).__name__}: {error} (see {folder / WORKER_OUTPUT})"
+        return Outcome(error=message, exit_status=1, lone_rank=_lone_rank())
+
+
+@cache
+def _load(impl: str) -> tuple[type[Implementation], str]:
+    """Its class, and the digest of its code as it was imported. Later edits reach neither."""
+    known = implementation(impl, only_timed=True)
+    with collector_paused():
+        module = import_module(known.module)
+    # Loader processes then start from one that has imported all this, and share its memory.
+    multiprocessing.set_forkserver_preload([__name__, known.module])
+    return getattr(module, known.class_name), known.code().digest()
+
+
+def _on_this_ranks_device(spec: RunSpec) -> RunSpec:
+    if spec.nproc > 1 and spec.device == "cuda":
+        spec = spec.but(device=f"cuda:{os.environ['LOCAL_RANK']}")
+    if spec.device.startswith("cuda:"):
+        torch.cuda.set_device(spec.device)
+    if spec.nproc > 1 and not dist.is_initialized():
+        dist.init_process_group(
+            "gloo" if spec.device == "cpu" else "cpu:gloo,cuda:nccl",
+            store=cluster.store(os.environ.get(cluster.LAUNCH, "workers")),
+            rank=int(os.environ["RANK"]),
+            world_size=spec.nproc,
+        )
+    return spec
+
+
+def _lone_rank() -> int | None:
+    return ranks.rank() if ranks.count() > 1 else None
