@@ -188,7 +188,7 @@ def report_unlisted(
     ids: Sequence[Id], which: Array, positions: Array, kind: str, path: Path, problems: Problems
 ) -> None:
     """An error for the `ids` whose position is -1. `which` [records] is each record's id."""
-    unlisted = np.flatnonzero(positions < 0)
+    unlisted = np.flatnonzero(positions < 0).tolist()
     names = [f"{ids[k]} (first in record {np.argmax(which == k)})" for k in unlisted[:3]]
     names += [str(ids[k]) for k in unlisted[3:]]
     problems.add("error", path, f"{kind} ids that the annotation file does not list", names)

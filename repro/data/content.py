@@ -3,11 +3,11 @@
 import io
 import json
 import re
-import zipfile
 from collections.abc import Callable
-from compression import bz2, gzip, lzma, zlib, zstd
 from pathlib import Path
 from typing import Any
+lazy import zipfile
+lazy from compression import bz2, gzip, lzma, zlib, zstd
 
 from repro.errors import InputError
 from repro.files import MAX_JSON_BYTES, read_limited
@@ -18,10 +18,7 @@ MAX_TEXT_BYTES = 64 << 20  # of an XML file, a label file or a list
 def read_unpacked(path: Path) -> bytes:
     """The file's first bytes tell whether it is compressed, whatever its name."""
     content = read_limited(path, MAX_JSON_BYTES)
-    for signature, opener in _OPENERS.items():
-        if content.startswith(signature):
-            return _unpacked(content, opener, path)
-    return content
+    return _unpacked(content, path) if content.startswith(tuple(_SIGNATURES)) else content
 
 
 def parse_json(content: bytes, path: Path) -> Any:
@@ -64,7 +61,8 @@ def _wrong_encoding(path: Path) -> InputError:
     return InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
 
 
-def _unpacked(packed: bytes, opener: Callable[[io.BytesIO], Any], path: Path) -> bytes:
+def _unpacked(packed: bytes, path: Path) -> bytes:
+    [opener] = [opener for start, opener in _SIGNATURES.items() if packed.startswith(start)]
     try:
         with opener(io.BytesIO(packed)) as file:
             content: bytes = file.read(MAX_JSON_BYTES + 1)
@@ -95,10 +93,11 @@ def _open_zipped_json(packed: io.BytesIO) -> Any:
     return archive.open(names[0])
 
 
-_OPENERS: dict[bytes, Callable[[io.BytesIO], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": zstd.open,
+# As functions, so that the lazy imports wait for a file that needs them.
+_SIGNATURES: dict[bytes, Callable[[io.BytesIO], Any]] = {
+    b"\x1f\x8b": lambda packed: gzip.open(packed),
+    b"BZh": lambda packed: bz2.open(packed),
+    b"\xfd7zXZ": lambda packed: lzma.open(packed),
+    b"\x28\xb5\x2f\xfd": lambda packed: zstd.open(packed),
     b"PK": _open_zipped_json,
 }

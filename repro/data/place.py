@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, NamedTuple
-lazy from urllib.parse import unquote
+from urllib.parse import unquote
 
 from repro.data.content import read_entries
 

@@ -56,8 +56,9 @@ def _counted(references: References, order: Array, what: str) -> Iterator[IdRead
 def _plausible(readings: list[IdReading], given: References) -> Iterator[IdReading]:
     """Those that are new, and that explain as many of the ids as the plain reading does."""
     seen = {given.positions.tobytes()}
+    explained = max(1, int((given.positions >= 0).sum()))
     for reading in readings:
-        explains_enough = (reading.positions >= 0).sum() >= max(1, (given.positions >= 0).sum())
+        explains_enough = (reading.positions >= 0).sum() >= explained
         if explains_enough and reading.positions.tobytes() not in seen:
             seen.add(reading.positions.tobytes())
             yield reading
