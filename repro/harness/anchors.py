@@ -139,6 +139,9 @@ def _sized(survey: Survey, name: str, split: Split) -> Split:
     split = split if split.sizes.all() else survey.check_images(name, split, rescale=True).split
     survey.check_boxes(name, split)
     survey.problems.raise_errors()
+    for note in survey.problems.notes():
+        messages.print(note)
+    survey.problems.found.clear()  # so that the next split does not repeat them
     return split
 
 
