@@ -40,7 +40,7 @@ class Survey:
             what = "categories that only group others and have no boxes"
             self.problems.add("dropped", place.annotations, what, split.classes[groupings].tolist())
             self._file_names[name] = split.files.tolist()
-            self._folders[name] = _image_folder(place, self._file_names[name]).resolve()
+            self._folders[name] = image_folder(place, self._file_names[name]).resolve()
             self.splits[name] = in_folder(split.without_classes(groupings), self._folders[name])
 
     def with_classes(self, name: str, classes: Sequence[str], class_ids: Sequence[str]) -> Split:
@@ -140,7 +140,7 @@ def shared_images(files: Array, others: Array) -> Array:
     return shared
 
 
-def _image_folder(place: Place, file_names: Sequence[str]) -> Path:
+def image_folder(place: Place, file_names: Sequence[str]) -> Path:
     """Of the folders that the layout allows, the first that holds the most of a few images."""
     names = file_names[:: max(1, len(file_names) // 20)]
 
