@@ -11,6 +11,7 @@ from repro.errors import InputError
 from repro.settings.request import GateRules, Request
 lazy from repro.files import RESOURCES
 lazy from repro.harness.gate import commands, reference
+lazy from repro.report.breakdown_files import PAGE
 lazy from repro.report.gate import EXIT_STATUS
 lazy from repro.runs.progress import messages
 
@@ -30,8 +31,11 @@ def record(
         Path, typer.Argument(help="The JSON file to write. Weights and boxes go beside it.")
     ],
     task: Annotated[
-        Literal["rpn", "faster"], typer.Option(help="Proposals alone, or a detector.")
-    ] = "faster",
+        Literal["rpn", "faster"] | None,
+        typer.Option(
+            help="Proposals alone, or a detector. [default: faster, or that of --weights]"
+        ),
+    ] = None,
     seeds: Annotated[
         int, typer.Option(min=0, max=1000, help="Short runs; 0 for fixed weights only.")
     ] = 5,
@@ -51,8 +55,11 @@ def record(
     reference.refuse_overwriting(file, overwrite)
     if seeds == 1:
         raise InputError("One seed says nothing about noise: --seeds is 0, or 2 and more.")
-    if files := _both(truth, results):
-        recorded = commands.record_results(file, *files, task)
+    files = _both(truth, results)
+    if files and weights:
+        raise InputError("A reference is of --weights or of --results, not of both.")
+    if files:
+        recorded = commands.record_results(file, *files, task or "faster")
     else:
         recorded = commands.record_model(file, request, task, impl, seeds, weights)
     if as_json:
@@ -62,9 +69,8 @@ def record(
         shown = ", ".join(
             f"{name} {scores[name]:.2f}" for name in ("AP", "AR1000") if name in scores
         )
-        print(
-            f"Recorded {file}: {shown} on {recorded.data}. Keep the files named {file.stem}.* together."
-        )
+        print(f"Recorded {file}: {shown} on {recorded.data}.")
+        print(f"Keep the files named {file.stem}.* together.")
 
 
 @app.command()
@@ -86,20 +92,30 @@ def check(
     results: Results = None,
     as_json: Json = False,
 ) -> None:
-    """Exits 0 for pass, 1 for fail and 3 for inconclusive. Flags that are not given are the reference's."""
+    """Exits 0 for pass, 1 for fail and 3 for inconclusive.
+
+    Flags that are not given are the reference's.
+    """
 
     out = request.out or Path("outputs/gate")
-    if not (file or against or truth) and (own := RESOURCES / "results/gate/faster.json").exists():
-        file = own
-    if (files := _both(truth, results)) and file and not against:
-        outcome = commands.check_results(file, *files, rules, out)
+    if out.exists() and not out.is_dir():
+        raise InputError(f"--out is a folder, and {out} is a file.")
+    projects_reference = RESOURCES / "results/gate/faster.json"
+    if not (file or against or truth) and projects_reference.exists():
+        file = projects_reference
+    files = _both(truth, results)
+    if files and file and not against:
+        outcome = commands.check_results(file, *files, request.val_images, rules)
     elif not files and (file or against):
-        outcome = commands.check_model(file, request, task, against, rules, out)
+        outcome = commands.check_model(file, request, task, against, rules)
     else:
         raise InputError(
-            "Give a reference FILE or --against GIT_REF; result files need FILE and take no --against."
+            "Give a reference FILE or --against GIT_REF. Result files need FILE and take no "
+            "--against."
         )
-    messages.print(f"gate.md and junit.xml are in {out}")
+    outcome.save(out)
+    page = f", with {PAGE}" if outcome.breakdown else ""
+    messages.print(f"gate.md and junit.xml are in {out}{page}")
     if as_json:
         print_json(outcome.as_json())
     else:

@@ -7,16 +7,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from repro.backend.run_files import PREDICTIONS
 from repro.data.coco import in_folder
 from repro.data.fingerprint import annotations_fingerprint
 from repro.data.layouts import scored_place
 from repro.data.split import Array, Detections, Split
+from repro.data.survey import image_folder
 from repro.errors import InputError
 from repro.harness.result_files import read_scored
 from repro.metrics.breakdown import break_down
 from repro.metrics.lvis import apply_lvis_rules
 from repro.report.breakdown import BreakdownReport
-from repro.runs.job import PREDICTIONS
 from repro.settings.request import Request
 lazy from repro.backend.card import load_card
 lazy from repro.harness import single
@@ -78,10 +79,7 @@ def compare(
 
 def with_images(split: Split, annotations: Path, images: Path | None) -> Split:
     """The split with paths to its images, which lie in `images` or where its layout has them."""
-    place = scored_place(annotations)
-    folders = [images] if images else [place.images, *place.other_images]
-    candidates = [in_folder(split, folder) for folder in folders]
-    return next(filter(_has_pixels, candidates), candidates[0])
+    return in_folder(split, images or image_folder(scored_place(annotations), split.files.tolist()))
 
 
 def _has_pixels(split: Split) -> bool:
@@ -166,7 +164,8 @@ def _answers(
         run = record.read_record(source.path)
         assert run is not None
         boxes = Detections.load(source.path / PREDICTIONS)
-        return _Answers(run.context.data, record.validation_split(source.path), boxes)
+        data = run.places[0].setup.data if run.places else source.path.name
+        return _Answers(data, record.validation_split(source.path), boxes)
     assert truth is not None
     scored = read_scored(truth, source.path, proposals=proposals)
     split = with_images(scored.truth, truth, request.val_images)

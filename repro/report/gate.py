@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from xml.etree import ElementTree
 
 from repro.files import write_text
 from repro.metrics.significance import CONFIDENCE, Change, Verdict
+from repro.report.breakdown import BreakdownReport
+from repro.report.breakdown_files import remove_breakdown, write_breakdown
 from repro.report.grid import Grid
 
-PARTS = {"rpn": "RPN", "detector": "detector"}
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
@@ -25,30 +26,32 @@ class Check(NamedTuple):
     remark: str = ""
     change: Change | None = None  # where the measurement is noisy
 
+    @property
+    def name(self) -> str:
+        return f"{self.part} {self.metric}".strip()
+
     def numbers(self) -> list[str]:
+        """The reference, now, the change, its interval and the drop that could be seen."""
         if self.before is None or self.after is None:
             return ["n/a", "n/a", "", "", ""]
-        noise = (
-            [
-                f"{self.change.low:+.2f} to {self.change.high:+.2f}",
-                f"{self.change.visible_drop:.2f}",
-            ]
-            if self.change
-            else ["", ""]
-        )
-        return [
-            f"{self.before:.2f}",
-            f"{self.after:.2f}",
-            f"{self.after - self.before:+.2f}",
-            *noise,
-        ]
+        scores = [f"{self.before:.2f}", f"{self.after:.2f}", f"{self.after - self.before:+z.2f}"]
+        if not self.change:
+            return [*scores, "", ""]
+        interval = f"{self.change.low:+.2f} to {self.change.high:+.2f}"
+        return [*scores, interval, f"{self.change.visible_drop:.2f}"]
+
+    def as_json(self) -> dict[str, Any]:
+        if not self.change:
+            return self._asdict()
+        change = {name: _finite(value) for name, value in self.change._asdict().items()}
+        return self._asdict() | {"change": change}
 
 
 class Outcome(NamedTuple):
     data: str
-    checks: list[Check]
+    checks: list[Check]  # those of a level together
     explanation: list[str]
-    details: Sequence[Grid] = ()
+    breakdown: BreakdownReport | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -60,55 +63,43 @@ class Outcome(NamedTuple):
         return "pass" if every_level_passed and "inconclusive" not in verdicts else "inconclusive"
 
     def tables(self) -> list[Grid]:
-        header = [
-            "",
-            "reference",
-            "now",
-            "change",
-            f"{CONFIDENCE:.0%} interval",
-            "could see",
-            "verdict",
-        ]
-        levels = {
-            check.level: [one for one in self.checks if one.level == check.level]
-            for check in self.checks
-        }
+        interval = f"{CONFIDENCE:.0%} interval"
+        header = ["", "reference", "now", "change", interval, "could see", "verdict"]
         sections = [
-            [[f"{one.level}: {one.part} {one.metric}", *one.numbers(), one.verdict] for one in own]
-            for own in levels.values()
+            [[f"{level}: {check.name}", *check.numbers(), check.verdict] for check in checks]
+            for level, checks in groupby(self.checks, lambda check: check.level)
         ]
-        remarks = dict.fromkeys(
-            f"{one.level.capitalize()}: {one.remark.removesuffix('.')}." for one in self.checks
-        )
-        key = ["Could see: the smallest drop that would have shown four times in five."] * any(
-            one.change for one in self.checks
-        )
+        remarks = [
+            f"{check.level.capitalize()}: {check.remark.removesuffix('.')}."
+            for check in self.checks
+        ]
+        notes = list(dict.fromkeys(remarks))
+        if any(check.change for check in self.checks):
+            notes.append("Could see: the smallest drop that would have shown four times in five.")
         title = f"Gate on {self.data}: {self.verdict.upper()}"
-        return [
-            Grid(title, header, sections, [*remarks, *key, *self.explanation], range(1, 6)),
-            *self.details,
-        ]
+        verdicts = Grid(title, header, sections, [*notes, *self.explanation], range(1, 6))
+        return [verdicts, *self.breakdown.tables()] if self.breakdown else [verdicts]
 
     def as_json(self) -> dict[str, Any]:
-        checks = [
-            check._asdict()
-            | {
-                "change": check.change
-                and {k: _finite(v) for k, v in check.change._asdict().items()}
-            }
-            for check in self.checks
-        ]
         return {
             "verdict": self.verdict,
             "data": self.data,
-            "checks": checks,
+            "checks": [check.as_json() for check in self.checks],
             "explanation": self.explanation,
+            "breakdown": self.breakdown and self.breakdown.as_json(),
         }
 
     def save(self, folder: Path) -> None:
-        write_text(
-            folder / "gate.md", "\n".join(f"##{table.markdown()}" for table in self.tables())
-        )
+        # The headings go two levels down, to fit into a pull request.
+        markdown = "\n".join(f"##{table.markdown()}" for table in self.tables())
+        write_text(folder / "gate.md", markdown)
+        write_text(folder / "junit.xml", self._junit())
+        if self.breakdown:
+            write_breakdown(self.breakdown, folder)
+        else:
+            remove_breakdown(folder)
+
+    def _junit(self) -> str:
         suite = ElementTree.Element("testsuite", name="fpn-repro gate", tests=str(len(self.checks)))
         tags = {
             "fail": "failure",
@@ -116,21 +107,17 @@ class Outcome(NamedTuple):
             "not judged": "skipped" if self.verdict == "pass" else "error",
         }
         for check in self.checks:
-            case = ElementTree.SubElement(
-                suite, "testcase", classname=check.level, name=f"{check.part} {check.metric}"
-            )
+            case = ElementTree.SubElement(suite, "testcase", classname=check.level, name=check.name)
             if check.verdict in tags:
                 message = f"{check.verdict}: {' to '.join(check.numbers()[:2])}; {check.remark}"
-                ElementTree.SubElement(case, tags[check.verdict], message=message).text = "\n".join(
-                    self.explanation
-                )
+                problem = ElementTree.SubElement(case, tags[check.verdict], message=message)
+                problem.text = "\n".join(self.explanation)
         for count, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
             suite.set(count, str(len(suite.findall(f"*/{tag}"))))
+        xml = ElementTree.tostring(suite, encoding="unicode")
         # XML has no way to write these characters, and a file's name may hold them.
-        xml = re.sub(
-            r"[\x00-\x08\x0b\x0c\x0e-\x1f]", " ", ElementTree.tostring(suite, encoding="unicode")
-        )
-        write_text(folder / "junit.xml", f'<?xml version="1.0" encoding="utf-8"?>\n{xml}\n')
+        xml = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", " ", xml)
+        return f'<?xml version="1.0" encoding="utf-8"?>\n{xml}\n'
 
 
 def _finite(value: float | None) -> float | None:

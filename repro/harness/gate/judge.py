@@ -3,130 +3,174 @@
 import math
 from collections.abc import Iterator
 from statistics import fmean
+from typing import Any
 
-import numpy as np
-
-from repro.data.split import Split
+from repro.data.split import Detections, Split
 from repro.errors import InputError, listing
-from repro.harness.gate.reference import Measurement, Reference, Scored
-from repro.metrics.by_image import weighted_precision, weighted_recall
-from repro.metrics.significance import paired_change, resampled_change
-from repro.report.gate import PARTS, Check
+from repro.harness.gate.reference import Part, Reference, Scored
+from repro.harness.gate.settings import flat_settings
+from repro.metrics.breakdown import RESAMPLES, paired_resamples, resampled_scores
+from repro.metrics.lost_classes import LOST_SHARE, lost_classes
+from repro.metrics.matches import match_boxes
+from repro.metrics.significance import paired_change
+from repro.report.gate import Check
 
-_RESAMPLES = 400
-_RESAMPLES_AT_ONCE = 50  # bounds memory
-_FIXED = {"rpn": ("AR100", "AR1000"), "detector": ("AP", "AP50", "AP75")}
-_HEADLINE = {"rpn": "AR1000", "detector": "AP"}
+FIXED = "fixed weights"
+TRAINING = "short training"
+RESULTS = "result file"
+IMAGENET = "ImageNet weights"
+LEAST_SCORE = 0.1  # the usual band: a lower score cannot fall out of it
+
+_FIXED_METRICS: dict[Part, tuple[str, ...]] = {
+    "rpn": ("AR100", "AR1000"),
+    "detector": ("AP", "AP50", "AP75"),
+    "other_pooling": ("AP", "AP50", "AP75"),
+}
+_HEADLINES: dict[Part, str] = {"rpn": "AR1000", "detector": "AP"}
 _UNDEFINED = "The score is missing, undefined or not finite."
 
 
-def refuse_other_setup(
-    old: Reference, data: str, fingerprint: str, recipe: dict[str, dict[str, object]]
-) -> None:
+def part_titles(reference: Reference) -> dict[Part, str]:
+    """Of the parts that a reference has scores for."""
+    if reference.kind == "results":
+        return {"rpn": "proposals"} if reference.task == "rpn" else {"detector": "detections"}
+    titles: dict[Part, str] = {"rpn": "RPN"}
+    if reference.task == "faster":
+        titles["detector"] = "detector"
+    if reference.fixed.other_pooling:
+        uses_max = reference.recipe["roi"]["pooling"] == "max"
+        titles["other_pooling"] = "with RoIAlign" if uses_max else "with RoIPool"
+    return titles
+
+
+def refuse_other_data(old: Reference, data: str, fingerprint: str) -> None:
     if fingerprint != old.data_fingerprint:
         raise InputError(
-            f"The data is not the reference's: {data} has the fingerprint {fingerprint}, and {old.data} had "
-            f"{old.data_fingerprint}. Use the same data, or record a new reference."
+            f"The data is not the reference's: {data} has the fingerprint {fingerprint}, and "
+            f"{old.data} had {old.data_fingerprint}. Use the same data, or record a new reference."
         )
+
+
+def refuse_other_recipe(old: Reference, recipe: dict[str, Any]) -> None:
+    now = flat_settings(recipe)
     changed = [
-        f"{section}.{key} is {recipe[section].get(key)} and was {value}"
-        for section, settings in old.recipe.items()
-        if isinstance(settings, dict)
-        for key, value in settings.items()
-        if recipe[section].get(key) != value
+        f"{name} is {now.get(name)} and was {value}"
+        for name, value in flat_settings(old.recipe).items()
+        if now.get(name) != value
     ]
     if changed:
         raise InputError(
-            f"The recipe is not the reference's: {listing(changed)}. Undo that, or record a new reference."
+            f"The recipe is not the reference's: {listing(changed)}. Undo that, or record a new "
+            "reference."
+        )
+
+
+def refuse_useless(reference: Reference) -> None:
+    """A reference must have something to lose."""
+    part = next(iter(part_titles(reference)))
+    metric = _HEADLINES[part]
+    score = _value(reference.fixed, part, metric)
+    if score is None:
+        raise InputError(f"{reference.data} has no object to score, so no check could ever pass.")
+    if score <= LEAST_SCORE:
+        remedy = "Record better results." if reference.kind == "results" else "Train for longer."
+        raise InputError(
+            f"{metric} is {score:.2f} on {reference.data}. That leaves nothing to lose, so no "
+            f"check could ever fail. {remedy}"
         )
 
 
 def fixed_weights(old: Reference, new: Scored, band: float) -> Iterator[Check]:
-    """Either way: with the same weights, a gain is as sure a sign of a changed function as a loss."""
-    for part in _parts(old):
-        for metric in _FIXED[part]:
-            before, after = (_value(one, part, metric) for one in (old.fixed, new))
-            check = Check("fixed weights", PARTS[part], metric, before, after, "fail", _UNDEFINED)
-            if before is not None and after is not None:
-                verdict = "pass" if abs(after - before) <= band else "fail"
-                check = check._replace(verdict=verdict, remark=f"band ±{band:g}")  # type: ignore[arg-type]
+    """With the same weights, a gain is as sure a sign of a changed function as a loss."""
+    for part, title in part_titles(old).items():
+        for metric in _FIXED_METRICS[part]:
+            before = _value(old.fixed, part, metric)
+            after = _value(new, part, metric)
+            if before is None or after is None:
+                yield Check(FIXED, title, metric, before, after, "fail", _UNDEFINED)
+                continue
+            check = Check(FIXED, title, metric, before, after, "fail", f"band ±{band:g}")
+            if abs(after - before) <= band:
+                check = _unless_too_low(check._replace(verdict="pass"), min(band, LEAST_SCORE))
             yield check
 
 
+def fixed_classes(old: Scored, new: Scored, band: float) -> Iterator[Check]:
+    """The classes that lost much of their AP. The same weights leave no chance to blame."""
+    for name, before in old.per_class.items():
+        after = new.per_class.get(name) or 0.0
+        if before and before - after > max(band, LOST_SHARE * before):
+            remark = f"A class may not lose {LOST_SHARE:.0%} of its AP."
+            yield Check(FIXED, f"class {name}", "AP", before, after, "fail", remark)
+
+
+def imagenet_loading(not_loaded: list[str]) -> Iterator[Check]:
+    if not_loaded:
+        remark = f"Training does not start from the {IMAGENET} in {listing(not_loaded, 3)}."
+        yield Check(FIXED, IMAGENET, "", None, None, "fail", remark)
+
+
 def short_training(old: Reference, new: list[Scored], margin: float) -> Iterator[Check]:
-    for part in _parts(old):
-        metric = _HEADLINE[part]
-        values = [
-            [_value(seed, part, metric) for seed in seeds[: len(new)]] for seeds in (old.seeds, new)
-        ]
-        before, after = ([one for one in side if one is not None] for side in values)
+    for part, title in part_titles(old).items():
+        if part not in _HEADLINES:
+            continue
+        metric = _HEADLINES[part]
+        before = _defined_values(old.seeds[: len(new)], part, metric)
+        after = _defined_values(new, part, metric)
         if not len(before) == len(after) == len(new):
-            yield Check("short training", PARTS[part], metric, None, None, "fail", _UNDEFINED)
+            yield Check(TRAINING, title, metric, None, None, "fail", _UNDEFINED)
             continue
         change = paired_change(before, after, margin)
-        check = Check(
-            "short training",
-            PARTS[part],
-            metric,
-            fmean(before),
-            fmean(after),
-            change.verdict(margin),
-        )
+        verdict = change.verdict(margin)
         remark = f"{len(new)} seeds, margin {margin:g}"
-        if check.verdict == "inconclusive":
-            more = change.more_seeds
-            remark += (
-                f"; about {more} more seeds would settle it"
-                if more
-                else "; too near the margin for more seeds to help"
+        if verdict == "inconclusive" and change.more_seeds:
+            remark += f"; about {change.more_seeds} more seeds would settle it"
+        elif verdict == "inconclusive":
+            remark += "; too near the margin for more seeds to help"
+        check = Check(TRAINING, title, metric, fmean(before), fmean(after), verdict, remark, change)
+        yield _unless_too_low(check, margin)
+
+
+def result_files(
+    old: Reference, truth: Split, boxes: tuple[Detections, Detections], margin: float
+) -> Iterator[Check]:
+    """The overall score and, unless that fails, any class that is lost in it."""
+    [(part, title)] = part_titles(old).items()
+    metric = _HEADLINES[part]
+    proposals = part == "rpn"
+    matches = (match_boxes(truth, found, proposals=proposals) for found in boxes)
+    before, after = resampled_scores(truth, *matches)
+    scores = float(before.overall[0]), float(after.overall[0])
+    if not len(boxes[1].scores):
+        yield Check(RESULTS, title, metric, *scores, "fail", "The result file is empty.")
+        return
+
+    change = paired_resamples(before.overall, after.overall)
+    remark = f"{RESAMPLES} paired resamples of {len(truth)} images, margin {margin:g}"
+    check = Check(RESULTS, title, metric, *scores, change.verdict(margin), remark, change)
+    check = _unless_too_low(check, margin)
+    yield check
+    if check.verdict != "fail":
+        by_class = before.by_class, after.by_class
+        for lost in lost_classes(truth, boxes, by_class, proposals=proposals):
+            remark = f"{lost.name} lost {1 - lost.after / lost.before:.0%}. {lost.evidence}."
+            yield Check(
+                RESULTS, f"class {lost.name}", metric, lost.before, lost.after, "fail", remark
             )
-        yield _unless_too_low(check._replace(remark=remark, change=change), margin)
 
 
-def result_files(truth: Split, old: Measurement, new: Measurement, margin: float) -> Check:
-    part = "rpn" if old.reference.task == "rpn" else "detector"
-    before, after = (_value(one.reference.fixed, part, _HEADLINE[part]) for one in (old, new))
-    check = Check(
-        "result file",
-        "proposals" if part == "rpn" else "detections",
-        _HEADLINE[part],
-        before,
-        after,
-        "fail",
-    )
-    if before is None or after is None:
-        return check._replace(remark=_UNDEFINED)
-    if not len(new.boxes.scores):
-        return check._replace(remark="The result file is empty.")
-    weighted, rng = (
-        weighted_recall if part == "rpn" else weighted_precision,
-        np.random.default_rng(0),
-    )
-    of_old, of_new, images = weighted(truth, old.boxes), weighted(truth, new.boxes), len(truth)
-    draws = (rng.integers(images, size=images) for _ in range(_RESAMPLES))
-    counts = np.array([np.bincount(drawn, minlength=images) for drawn in draws], dtype=np.int32)
-    changes = [
-        of_new(some) - of_old(some) for some in np.split(counts, _RESAMPLES // _RESAMPLES_AT_ONCE)
-    ]
-    change = resampled_change(after - before, np.concatenate(changes).tolist())
-    remark = f"{_RESAMPLES} paired resamples of {images} images, margin {margin:g}"
-    return _unless_too_low(
-        check._replace(verdict=change.verdict(margin), remark=remark, change=change), margin
-    )
-
-
-def _unless_too_low(check: Check, margin: float) -> Check:
-    if check.before is not None and check.before <= margin:
-        return check._replace(
-            verdict="not judged", remark=f"The reference is too low to drop by {margin:g}."
-        )
+def _unless_too_low(check: Check, drop: float) -> Check:
+    if check.before is not None and check.before <= drop:
+        remark = f"A score too low to drop by {drop:g} is not judged."
+        return check._replace(verdict="not judged", remark=remark)
     return check
 
 
-def _parts(reference: Reference) -> list[str]:
-    return ["rpn", "detector"] if reference.task == "faster" else ["rpn"]
+def _defined_values(runs: list[Scored], part: Part, metric: str) -> list[float]:
+    values = (_value(scored, part, metric) for scored in runs)
+    return [value for value in values if value is not None]
 
 
-def _value(scored: Scored, part: str, metric: str) -> float | None:
+def _value(scored: Scored, part: Part, metric: str) -> float | None:
     value = getattr(scored, part).get(metric)
     return value if value is not None and math.isfinite(value) else None
