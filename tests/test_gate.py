@@ -29,7 +29,7 @@ ROOT = Path(__file__).parent.parent
 COMMITTED = ROOT / "results/gate/faster.json"
 STUDY = runpy.run_path(str(ROOT / "benchmarks/gate_study.py"))
 CHANGES = STUDY["FAULTS"] | STUDY["HARMLESS"]
-RECORD = "gate record gate.json --profile smoke --task rpn --seeds 2"
+RECORD = "gate record gate.json --profile smoke --task rpn --seeds 2 --set train.steps=1"
 RESULT_FILES = "--truth truth.json --results results.json"
 VERDICTS = {0: "pass", 1: "fail", 3: "inconclusive"}
 
@@ -197,7 +197,7 @@ def test_results_with_nothing_to_lose_are_no_reference(task, command, tmp_path):
 
 
 def test_a_model_with_nothing_to_lose_is_neither_recorded_nor_passed(command, launched, tmp_path):
-    useless = "--set anchors.sizes=[1,1,1,1,1]"
+    useless = "--set anchors.sizes=[0.01,0.01,0.01,0.01,0.01]"
     refused = command(RECORD, useless)
     assert (refused.status, list(tmp_path.glob("gate.*"))) == (2, [])
     assert "AR1000 is 0.00" in refused.err

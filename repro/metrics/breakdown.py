@@ -1,4 +1,4 @@
-"""Where two sets of boxes on the same images differ. A comes first, and differences are B less A."""
+"""Where two sets of boxes on the same images differ. Differences are B less A."""
 
 import io
 from collections.abc import Sequence

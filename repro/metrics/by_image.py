@@ -75,7 +75,7 @@ def _class_precisions(matches: DetectionMatches, counts: Array, objects: Array) 
     """[B, K] AP, given the number of `objects` [B, K]."""
     weights = np.ascontiguousarray(counts.T, dtype=np.int32)
     precisions = np.full(objects.shape, np.nan)
-    for label in np.flatnonzero(objects.any(axis=0)):
+    for label in np.flatnonzero(objects.any(axis=0)).tolist():
         ranking = _ranking(matches, label, image_count=len(weights))
         at_once = 1 + _VALUES_AT_ONCE // max(len(ranking.images), objects[:, label].max())
         for start in range(0, len(counts), at_once):

@@ -47,7 +47,7 @@ def lost_classes(
         return
     chance = _CHANCE / scored.sum()
     moves = _moves(truth, *boxes, proposals)
-    for label in suspects:
+    for label in suspects.tolist():
         images = len(np.unique(truth.images[~truth.crowd & (truth.labels == label)]))
         if not proposals and _vanished(truth, *boxes, label) <= chance:
             evidence = "It has no detection left"

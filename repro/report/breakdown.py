@@ -117,7 +117,7 @@ class BreakdownReport:
         score = "recall" if self.breakdown.proposals else "AP"
         notes = [
             f"Cost: the points of {score} at IoU 0.5 that mending these errors alone would gain.",
-            f"A loose fit counts at IoU 0.5 but not at 0.75, and costs the fall of {score} between.",
+            f"A loose fit counts at IoU 0.5 but not at 0.75, and costs the {score} between them.",
         ]
         return Grid("By type of error", header, [lines], notes, range(1, len(header)))
 
@@ -148,7 +148,7 @@ class BreakdownReport:
     def confusion_table(self, most: int) -> Grid:
         names, a, b = self.confusion_matrix(most)
         lines = [
-            [name, *map(_count_and_change, row_a.tolist(), row_b.tolist())]
+            [name, *map(_count_and_change, row_a.tolist(), row_b.tolist(), strict=True)]
             for name, row_a, row_b in zip(names, a, b, strict=True)
         ]
         notes = [

@@ -28,7 +28,7 @@ def with_gate_profile(request: Request) -> Request:
 
 def with_recorded_flags(request: Request, reference: Reference) -> Request:
     """A flag that is not given again is the reference's."""
-    recorded = {
+    recorded: dict[str, Any] = {
         name: str(value) if name in ("recipe", "anchors") else value
         for name, value in reference.flags.items()
         if name not in request.typed
