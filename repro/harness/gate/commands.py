@@ -40,9 +40,9 @@ def record_model(
                 f"{listing(classes)}. Name the model's own data with --data."
             )
         fixed = weights.resolve() if weights else trial.train_fixed_weights()
-        measured, not_loaded = trial.measure_fixed(fixed)
+        measured, loaded = trial.measure_fixed(fixed)
         judge.refuse_useless(measured.reference)
-        for fault in judge.imagenet_loading(not_loaded):
+        for fault in judge.imagenet_loading(loaded):
             raise RunError(f"{fault.remark} Every check of this code would fail.")
         if seeds:
             measured = trial.with_seeds(measured, seeds)
@@ -127,12 +127,12 @@ def _run_levels(
     new = old.but(code=reference.code_digests(trial.impl), commit=reference.commit())
     level = judge.FIXED
     try:
-        new, not_loaded = trial.measure_fixed(old.weights)
+        new, loaded = trial.measure_fixed(old.weights)
         if rules.level != "training":
             checks += judge.fixed_weights(old.reference, new.reference.fixed, rules.band)
             if not _any_failed(checks):
                 checks += judge.fixed_classes(old.reference.fixed, new.reference.fixed, rules.band)
-        checks += judge.imagenet_loading(not_loaded)
+        checks += judge.imagenet_loading(loaded)
         if seeds and not _any_failed(checks):  # or training would add nothing
             level = judge.TRAINING
             new = trial.with_seeds(new, seeds)

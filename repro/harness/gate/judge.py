@@ -104,10 +104,11 @@ def fixed_classes(old: Scored, new: Scored, band: float) -> Iterator[Check]:
             yield Check(FIXED, f"class {name}", "AP", before, after, "fail", remark)
 
 
-def imagenet_loading(not_loaded: list[str]) -> Iterator[Check]:
-    if not_loaded:
-        remark = f"Training does not start from the {IMAGENET} in {listing(not_loaded, 3)}."
-        yield Check(FIXED, IMAGENET, "", None, None, "fail", remark)
+def imagenet_loading(loaded: dict[str, bool]) -> Iterator[Check]:
+    """Its score is the percentage of the tensors that were `loaded`."""
+    if missed := [name for name, is_loaded in loaded.items() if not is_loaded]:
+        remark = f"Training does not start from the {IMAGENET} in {listing(missed, 3)}."
+        yield Check(FIXED, IMAGENET, "", 100, 100 * fmean(loaded.values()), "fail", remark)
 
 
 def short_training(old: Reference, new: list[Scored], margin: float) -> Iterator[Check]:

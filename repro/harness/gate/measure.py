@@ -78,8 +78,8 @@ class Trial:
         run_all([spec])
         return self._halved_copy(spec.folder / WEIGHTS, "fixed", without=())
 
-    def measure_fixed(self, weights: Path) -> tuple[Measurement, list[str]]:
-        """Also the tensors of an ImageNet file that training does not start from."""
+    def measure_fixed(self, weights: Path) -> tuple[Measurement, dict[str, bool]]:
+        """Also, for each tensor of an ImageNet file, whether training starts from it."""
         label = "the fixed weights"
         specs = self._scoring(label, "fixed", weights)
         box_sets: dict[BoxSet, Part] = {"fixed": self.main_part}
@@ -90,7 +90,7 @@ class Trial:
                 "predict", recipe, "fixed-pooling", label, start_from=weights
             )
             box_sets["other_pooling"] = "other_pooling"
-        loading, not_loaded = self._imagenet_probe(weights)
+        loading, read_loaded = self._imagenet_probe(weights)
         outcomes = run_all([*specs.values(), loading])
 
         reference = Reference(
@@ -108,7 +108,7 @@ class Trial:
             code=code_digests(self.impl),
         )
         boxes = {name: _boxes(specs[part]).best(KEPT_BOXES) for name, part in box_sets.items()}
-        return Measurement(reference, boxes, weights), not_loaded()
+        return Measurement(reference, boxes, weights), read_loaded()
 
     def with_seeds(self, measured: Measurement, count: int) -> Measurement:
         """Without ImageNet weights, a seed starts from the fixed ones, less the last layers."""
@@ -130,7 +130,7 @@ class Trial:
         measured = measured._replace(boxes=measured.boxes | {"first_seed": first_seed})
         return measured.but(seeds=[self._scored(specs) for specs in per_seed])
 
-    def _imagenet_probe(self, weights: Path) -> tuple[RunSpec, Callable[[], list[str]]]:
+    def _imagenet_probe(self, weights: Path) -> tuple[RunSpec, Callable[[], dict[str, bool]]]:
         """One step that learns nothing, with the fixed backbone standing in for ImageNet's.
 
         The gate's own recipe downloads nothing, so none of its other runs loads such a file.
@@ -154,12 +154,12 @@ class Trial:
             compiled=False,
         )
 
-        def not_loaded() -> list[str]:
+        def read_loaded() -> dict[str, bool]:
             trained = load_file(spec.folder / WEIGHTS)
             shared = [name for name in backbone if name in trained]
-            return [name for name in shared if not np.allclose(trained[name], backbone[name])]
+            return {name: np.allclose(trained[name], backbone[name]) for name in shared}
 
-        return spec, not_loaded
+        return spec, read_loaded
 
     def _scoring(self, label: str, name: str, weights: Path) -> Specs:
         """The model's predictions and, for a detector, its RPN's too."""
