@@ -5,7 +5,9 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from repro.backend.step_log import StepLog
+from repro.code_digest import Code
 from repro.data.coco import read_annotations
+from repro.runs import perform
 from repro.settings.catalog import Catalog
 
 TABLE_1 = ["1a", "1b", "1c", "1d", "1e", "1f"]
@@ -85,3 +87,9 @@ def stop_after(step, monkeypatch):
         step_done(step_log, current, *rest)
 
     monkeypatch.setattr(StepLog, "step_done", interrupted)
+
+
+def pretend_the_code_was_edited(monkeypatch):
+    """For tests of what follows from that. test_code_digest.py has those of the digest itself."""
+    monkeypatch.setattr(Code, "digest", lambda _: "edited")
+    monkeypatch.setattr(perform, "_load", perform._load.__wrapped__)

@@ -11,7 +11,9 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from repro.backend.checkpoint import load_model
-from repro.backend.interface import Setup, Source, copy_into, set_kernel_rules
+from repro.backend.device import Device, forbid_tf32
+from repro.backend.live_state import copy_into
+from repro.backend.source import Source
 from repro.backend.weights import starting_weights
 from repro.data.coco import read_annotations
 from repro.data.plan import Plan
@@ -36,21 +38,18 @@ def _fresh_compiler():
     counters.clear()
 
 
-def steps_of(row, split, folder, count, *settings, **choices):
+def steps_of(row, split, folder, count, *, compiled, device="cpu", precision="fp32"):
     """The seeded model, and the passes of its first steps."""
-    setup = Setup(recipe_of(row, *settings), len(split.classes), **choices)
-    set_kernel_rules(setup)
-    model, plan = build_model(setup), Plan(split, setup.recipe, seed=0)
-    copy_into(
-        model.state_dict(),
-        starting_weights({name: one.shape for name, one in model.state_dict().items()}, 0, None),
-    )
-    batches = Batches(setup, Source(split.stored_in(folder, "a")), training=True)
-    return model, (
-        on_device(batch, setup.device)
-        for step in range(count)
-        for batch in batches[[*chain(*plan.groups(step))]]
-    )
+    forbid_tf32()
+    recipe = recipe_of(row)
+    model = build_model(recipe, len(split.classes), Device(device, precision))
+    tensors = model.state_dict()
+    copy_into(tensors, starting_weights({name: tensors[name].shape for name in tensors}, 0, None))
+    source = Source(split.stored_in(folder, "a"))
+    batches = Batches(recipe, source, Device(device, precision), training=True, compiled=compiled)
+    plan = Plan(split, recipe, seed=0)
+    steps = (batches[[*chain(*plan.groups(step))]] for step in range(count))
+    return model, (on_device(batch, device) for passes in steps for batch in passes)
 
 
 def traced(model, graphs, **request):
@@ -89,7 +88,7 @@ def test_faster_r_cnn_breaks_only_at_the_nms_of_its_proposals(tmp_path):
     counts = [len(graphs) for batch in batches if sum(compiled(batch).values()).backward() is None]
     assert len(set(counts)) == 1
     assert counts[0] <= 3
-    assert ["_suppress" in reason for reason in counters["graph_break"]] == [True]
+    assert ["suppress" in reason for reason in counters["graph_break"]] == [True]
     assert_fixed_shapes_and_no_host_reads(graphs)
 
 
@@ -139,8 +138,9 @@ class HostReads(TorchDispatchMode):
 
 @pytest.mark.parametrize(("row", "reads"), [("1c", False), ("joint", True)])
 def test_forward_and_backward_of_the_rpn_read_nothing_back(row, reads, monkeypatch, tmp_path):
-    for module in ("convolution", "fpn", "patches", "roi_pooling"):  # the routes that a GPU takes
-        monkeypatch.setattr(f"repro.model.{module}.eager_on_cpu", lambda _: False)
+    for module in list(sys.modules.values()):  # the routes that a GPU takes
+        if module.__name__.startswith("repro.") and "eager_on_cpu" in vars(module):
+            monkeypatch.setattr(module, "eager_on_cpu", lambda _: False)
     model, [batch] = steps_of(row, write_split(tmp_path, IMAGES), tmp_path, 1, compiled=True)
     with HostReads() as watched:
         sum(model(batch).values()).backward()
@@ -169,7 +169,7 @@ def test_compiled_equals_eager(row, backend, tmp_path):
         )
         network = model
         if compiled and backend == "inductor":
-            network = Setup(model.recipe, 2, device=DEVICE).compile(model)
+            network = Device(DEVICE).compile(model)
         elif compiled:
             network = torch.compile(model, backend=backend, dynamic=False)
         losses = network(batch)
@@ -190,7 +190,7 @@ def test_a_compiled_run_that_is_resumed_ends_as_an_eager_one(impl, command, monk
     """Two passes a step, so that gradients are accumulated across replays of a CUDA graph."""
     for name in ("train2017", "val2017"):
         write_split(tmp_path / "data", IMAGES, name)
-    monkeypatch.setattr(Setup, "pixels_per_pass", 2 * 96 * 128)
+    monkeypatch.setattr(Device, "pixels_per_pass", 2 * 96 * 128)
     flags = f"train --data data --profile smoke --recipe paper --row 1c --impl {impl} --json"
     flags += " --set train.batch=4 --set train.steps=8"
     eager = command(flags, "--compile off --out eager").json

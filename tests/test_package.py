@@ -50,8 +50,5 @@ def test_it_runs_the_main_job_from_an_empty_folder_and_writes_only_where_it_says
     assert {file.relative_to(home).parts[0] for file in home.rglob("*") if file.is_file()} == {
         ".cache"
     }
-    assert (
-        "the one row" in (folder / "out/report.html").read_text()
-        or "of 1 rows" in (folder / "out/report.html").read_text()
-    )
+    assert "It is unclear in 1c" in (folder / "out/report.html").read_text()
     assert site / "repro/py.typed" in installed

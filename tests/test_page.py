@@ -6,10 +6,9 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from helpers import write_dataset
+from helpers import pretend_the_code_was_edited, write_dataset
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from repro.runs.implementations import Implementation
 from repro.runs.record import read_log
 
 SMOKE = "reproduce rpn --profile smoke --rows c --json"
@@ -84,13 +83,12 @@ def test_runs_from_elsewhere_merge_and_other_set_ups_do_not(
         shown.rows.count("measured"),
         len(re.findall(r"\d ± \d", shown.text)),
     ) == (2, 3, 5)
-    assert re.search("the one row that both ran|In 0 of 1 rows", shown.text)
+    assert "It is unclear in 1c on generated scenes" in shown.text
 
-    monkeypatch.setattr(Implementation, "code_digest", lambda _: "edited")
+    pretend_the_code_was_edited(monkeypatch)
     command(SMOKE, "--impl mmdet --out here")
-    assert (
-        "2 older, of other code or settings, not shown" in Page(tmp_path / "here/report.html").text
-    )
+    shown = Page(tmp_path / "here/report.html")
+    assert (shown.text.count("Table 1: RPN"), "2 runs of other code" in shown.text) == (3, True)
 
 
 def test_a_released_run_is_reported_without_its_data(command, no_plots, tmp_path):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from helpers import TABLE_1, recipe_of, write_dataset
 
-from repro.engine import loader
-from repro.harness import parity
-from repro.harness.parity import check_parity, compare
+from repro.engine import anchor_samples, loader
+from repro.harness.parity import check_parity
+from repro.metrics.stages import BOX_SETS, compare
 from repro.model import anchors, roi_head, rpn
 from repro.model.roi_pooling import RoiPooling
 from repro.settings.request import Request
@@ -36,7 +36,7 @@ def test_every_stage_agrees(row, recipe, launched):
     result = differences(row, recipe=recipe)
 
     assert result.first_failure is None
-    stages = {"joint": RPN | ROI, "fast": ROI, "rpn": RPN | {"proposals", "training proposals"}}[
+    stages = {"faster": RPN | ROI, "fast": ROI, "rpn": RPN | {"proposals", "training proposals"}}[
         recipe_of(row).task
     ]
     assert {one.stage for one in result.differences} >= TRUNK | stages
@@ -75,18 +75,11 @@ def test_real_images_and_imagenet_weights(row, recipe, launched, real_data):
 
 
 @pytest.mark.parametrize("row", TABLE_1)
-def test_the_32_bit_kernels_that_training_uses_agree_too(row, launched, monkeypatch):
-    job = parity.Experiment.job
-    monkeypatch.setattr(
-        parity.Experiment, "job", lambda *given, **more: job(*given, **more, precision="fp32")
-    )
+def test_the_32_bit_kernels_that_training_uses_agree_too(row, launched):
+    [result] = check_parity(Request(profile="smoke"), [row], precision="fp32")
     # Near ties rank differently in 32 bits, and an update is lost in the rounding of its weight.
-    checked = [
-        one
-        for one in differences(row).differences
-        if one.stage not in {*parity.BOX_SETS, "weights"}
-    ]
-    assert {job.precision for job in launched} == {"fp32"}
+    checked = [one for one in result.differences if one.stage not in {*BOX_SETS, "weights"}]
+    assert {spec.precision for spec in launched} == {"fp32"}
     assert [one for one in checked if not one.passed] == []
 
 
@@ -103,13 +96,13 @@ def round_levels_up(monkeypatch):
 
 
 def divide_rpn_loss_by_positives(monkeypatch):
-    original = loader.Batches._anchor_samples
+    original = loader.collate
 
     def faulty(*arguments):
         samples = original(*arguments)
         return samples._replace(weights=(samples.weights > 0) / samples.positive.sum())
 
-    monkeypatch.setattr(loader.Batches, "_anchor_samples", faulty)
+    monkeypatch.setattr(loader, "collate", faulty)
 
 
 def halve_roi_loss(monkeypatch):
@@ -125,9 +118,11 @@ def leave_boxes_unflipped(monkeypatch):
 
 
 def sample_too_few(monkeypatch):
-    original = loader.sample_anchors
+    original = anchor_samples.sample_anchors
     monkeypatch.setattr(
-        loader, "sample_anchors", lambda *given: tuple(one[:200] for one in original(*given))
+        anchor_samples,
+        "sample_anchors",
+        lambda *given: tuple(column[:200] for column in original(*given)),
     )
 
 

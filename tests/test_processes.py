@@ -15,8 +15,9 @@ import torch
 from helpers import coco_file, write_json
 
 from repro.backend.checkpoint import load_model
-from repro.harness.experiment import Experiment
-from repro.runs.launcher import KeptWorker, Launch, launch
+from repro.backend.device import Device
+from repro.runs.launcher import KeptWorker, launch
+from repro.runs.planner import Planner
 from repro.runs.record import read_log
 from repro.settings.request import Request
 
@@ -75,29 +76,44 @@ def test_quick_commands_import_nothing_heavy(arguments, needed, heavy, tmp_path)
     assert (needed in imported, heavy & imported) == (True, set())
 
 
-def test_one_worker_does_job_after_job_as_new_ones_would_and_is_replaced_if_it_fails(tmp_path):
-    experiment = Experiment(Request(profile="smoke", out=tmp_path), ["joint"])
-    recipe = experiment.catalog.recipe("joint")
-    ours, theirs = (experiment.job(impl, "train", recipe, 0) for impl in ("repro", "mmdet"))
-    broken = ours.model_copy(update={"start_from": tmp_path / "missing"})
+def test_one_worker_does_run_after_run_as_new_ones_would_and_is_replaced_if_it_fails(tmp_path):
+    planner = Planner(Request(profile="smoke", out=tmp_path), ["joint"])
+    ours, theirs = (planner.row_spec("joint", impl, 0) for impl in ("repro", "mmdet"))
+    broken = ours.but(start_from=tmp_path / "missing")
     workers, errors = [], []
     with closing(KeptWorker()) as kept:
-        for number, job in enumerate([ours, theirs, ours, broken, theirs]):
-            errors.append(bool(launch([Launch("run", job, tmp_path / str(number))], kept)[0].error))
-            workers.append(
-                [
-                    one.pid
-                    for one in psutil.Process().children()
-                    if "repro.runs.worker" in one.cmdline()
-                ]
-            )
+        for number, spec in enumerate([ours, theirs, ours, broken, theirs]):
+            [outcome] = launch([spec.but(folder=tmp_path / str(number))], kept)
+            errors.append(bool(outcome.error))
+            children = psutil.Process().children()
+            workers.append([c.pid for c in children if "repro.runs.worker" in c.cmdline()])
 
     assert errors == [False, False, False, True, False]
     assert workers[0] == workers[1] == workers[2] != workers[4] != workers[3] == []
     assert not psutil.pid_exists(*workers[4])
-    for first_job, later_job in ("02", "41"):
+    for first_run, later_run in ("02", "41"):
         weights = [
             load_model(tmp_path / name / "weights.safetensors")[1].weights
-            for name in (first_job, later_job)
+            for name in (first_run, later_run)
         ]
         torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["predict", "evaluate"])
+def test_the_error_is_the_last_thing_said(name, tmp_path):
+    """Triton reports hundreds of leaks at exit if the collector was frozen."""
+    weights = Path(__file__).parent / "stored/format-1/weights.safetensors"
+    missing = "nowhere" if name == "predict" else "--data=nowhere"
+    command = [sys.executable, "-m", "repro", name, weights, missing]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, "nowhere" in result.stderr.splitlines()[-1]) == (2, True)
+
+
+@pytest.mark.parametrize("impl", ["repro", "mmdet"])
+def test_loader_processes_give_the_run_that_no_loader_process_gives(impl, command, monkeypatch):
+    train = f"train --profile smoke --row 2c --json --impl {impl}"
+    alone = command(train, "--out alone").json
+    monkeypatch.setattr(Device, "loader_workers", 2)
+    with_workers = command(train, "--out workers").json
+    weights = [load_model(run["weights"])[1].weights for run in (alone, with_workers)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

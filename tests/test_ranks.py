@@ -19,8 +19,12 @@ from safetensors import SafetensorError
 
 from repro.backend import checkpoint
 from repro.backend.checkpoint import load_model
+from repro.data.plan import Plan
 from repro.data.split import Detections
+from repro.runs.launcher import run_all
+from repro.runs.planner import Planner
 from repro.runs.record import read_log, read_record
+from repro.settings.request import Request
 
 TRAIN = "-m repro train --profile smoke --recipe paper --device cpu --json --data data --set input.val_images=null"
 SLOW = pytest.mark.slow
@@ -90,17 +94,12 @@ def test_any_number_of_ranks_gives_the_run_of_one(impl, row, batch, nproc, comma
 @pytest.mark.parametrize("nproc", [2, pytest.param(8, marks=SLOW)])
 def test_a_rank_that_sees_only_empty_images(nproc, tmp_path):
     """The commands leave such images out of training, so this gives the workers a split that has them."""
-    from repro.data.plan import Plan
-    from repro.harness.experiment import Experiment
-    from repro.runs.launcher import Launch, launch
-    from repro.settings.request import Request
-
     settings = ["train.batch=16", "train.steps=3", "input.val_images=null", "roi.score_floor=0"]
-    experiment = Experiment(
+    planner = Planner(
         Request(data=tmp_path / "data", profile="smoke", overrides=settings, out=tmp_path),
         ["joint"],
     )
-    recipe, wide = experiment.catalog.recipe("joint"), [(60, 80, [])] * 48
+    recipe, wide = planner.catalog.recipe("joint"), [(60, 80, [])] * 48
     plan = Plan(write_split(tmp_path, wide), recipe, seed=0)
     of_last_rank = {
         view.image
@@ -115,16 +114,8 @@ def test_a_rank_that_sees_only_empty_images(nproc, tmp_path):
 
     runs = []
     for ranks in (1, nproc):
-        job = experiment.job(
-            "repro",
-            "train",
-            recipe,
-            0,
-            nproc=ranks,
-            train_split=split.stored_in(tmp_path, "a"),
-            device="cpu",
-        )
-        launch([Launch("run", job, tmp_path / str(ranks))])[0].check("run")
+        spec = planner.spec("repro", "train", recipe, tmp_path / str(ranks), nproc=ranks)
+        run_all([spec.but(train_split=split.stored_in(tmp_path, "a"), device="cpu")])
         runs.append({"weights": tmp_path / str(ranks) / "weights.safetensors"})
     assert_same_run(*runs)
 

@@ -5,9 +5,15 @@ from pathlib import Path
 import mmengine
 import pytest
 from helpers import recipe_of
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from baselines.mmdetection.config import dataset_config, model_config, optimiser_config
+from baselines.mmdetection.limits import caveat
+from repro.errors import InputError, UnsupportedError
 from repro.settings.catalog import Catalog, setting_names
+from repro.settings.changes import differences, is_whole_protocol, model_changes, values_of
+from repro.settings.recipe import Recipe, Train
 
 STOCK = Path(util.find_spec("mmdet").origin).parent / ".mim" / "configs"
 
@@ -37,7 +43,7 @@ def test_every_setting_of_the_paper_recipe_says_where_it_comes_from():
 @pytest.mark.parametrize("recipe", ["paper", "1x"])
 def test_every_row_resolves(recipe, profile):
     catalog = Catalog.load(recipe, profile)
-    assert {catalog.recipe(row).task for row in catalog.rows} == {"rpn", "fast", "joint"}
+    assert {catalog.recipe(row).task for row in catalog.rows} == {"rpn", "fast", "faster"}
 
 
 @pytest.mark.parametrize(
@@ -153,8 +159,49 @@ def test_bad_settings_are_refused_before_any_work(flags, message, command, launc
         ("full", [], True),
         ("full", ["backbone.weights=msra.pth", "backbone.style=msra"], True),
         ("full", ["train.steps=3"], False),
+        ("full", ["backbone.weights=random"], False),
+        ("full", ["rpn.nms_iou=0.7"], True),
         ("quick", [], False),
     ],
 )
 def test_only_the_whole_protocol_compares_with_published_numbers(profile, overrides, whole):
-    assert Catalog.load("paper", profile, overrides).is_whole_protocol == whole
+    assert is_whole_protocol(Catalog.load("paper", profile, overrides), "2c") == whole
+
+
+def test_a_new_setting_passes_neither_as_the_papers_nor_as_translated():
+    class NewTrain(Train):
+        gradient_clip: float = 1.0
+
+    class NewRecipe(Recipe):
+        train: NewTrain
+
+    usual = recipe_of("1c")
+    recipe = NewRecipe.model_validate(usual.model_dump())
+    changes = differences(values_of(recipe), values_of(usual))
+    assert model_changes(changes) == {"train.gradient_clip": 1.0}
+    with pytest.raises(UnsupportedError, match=r"no translation of train\.gradient_clip"):
+        caveat(recipe)
+
+
+@pytest.mark.parametrize("link", ["[*{0}, *{0}]", "{{<<: [*{0}, *{0}]}}"])
+@pytest.mark.parametrize("flag", ["--recipe", "--anchors"])
+def test_aliases_that_multiply_are_refused(flag, link, command, tmp_path):
+    lines = [f"a{n}: &a{n} {link.format(f'a{n - 1}')}" for n in range(1, 60)]
+    (tmp_path / "bomb.yaml").write_text("\n".join(["a0: &a0 {k: 1}", *lines]))
+    result = command("reproduce rpn --profile smoke", flag, "bomb.yaml")
+    assert (result.status, "over 100,000 values" in result.err) == (2, True)
+
+
+@given(st.text("0123456789-+_.:bxoe!&*[]{}, ", max_size=12))
+@example("2026-13-45")
+@example("0b_")
+@example("0100")
+@example("1:30")
+@example("!!bool maybe")
+@example("&a [*a]")
+def test_a_number_of_steps_is_read_as_written_or_refused(text):
+    try:
+        steps = recipe_of("1c", f"train.steps={text}").train.steps
+    except InputError:
+        return
+    assert set(text) & set("!&") or steps == float(text.replace("_", ""))

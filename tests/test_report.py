@@ -4,43 +4,40 @@ from pathlib import Path
 import pytest
 
 from repro.metrics.summary import Summary
-from repro.report.comparison import Cell, Comparison, Line
+from repro.report.comparison import Cell, Comparison, Line, StoredRun
 from repro.report.grid import Grid, csv_text
-from repro.runs.record import Context, Record
+from repro.runs.record import Record, Setup
 
 
-def comparison(ours, theirs, comparable=False):
+def comparison(ours, theirs, comparable=False, gain=20):
     def cell(scores):
-        summaries = [Summary(scores={"AR1000": score}, curves={}, scorer="") for score in scores]
-        return Cell(
-            {
-                seed: (Record.model_construct(summary=one), Path())
-                for seed, one in enumerate(summaries)
-            }
-        )
+        runs = {}
+        for seed, score in enumerate(scores):
+            resampled = {"headline": [score or 0] * 3, "gain": [gain] * 3}
+            summary = Summary(scores={"AR1000": score}, curves={}, **resampled)
+            runs[seed] = StoredRun(Record.model_construct(summary=summary), Path())
+        return Cell(runs)
 
-    context = Context.model_construct(base_recipe="paper", comparable=comparable)
-    return Comparison(
-        1, True, context, [Line("1c", "FPN", {"repro": cell(ours), "mmdet": cell(theirs)})]
-    )
+    line = Line("1c", "FPN", {"repro": cell(ours), "mmdet": cell(theirs)}, comparable=comparable)
+    return Comparison(1, True, Setup.model_construct(base_recipe="paper"), [line])
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "comparable", "difference", "allowed"),
+    ("ours", "theirs", "more", "difference", "verdict"),
     [
-        ([50], [52.5], False, -2.5, 2),
-        ([50], [50.4], True, -0.4, 0.5),
-        ([40, 50, 60], [43, 53, 63], False, -3, 2),  # seeds vary much, but pairs do not
-        ([50, 50], [50, 56], False, -3, 6),
-        ([50, 90], [51], False, -1, 2),
+        ([50], [50], {}, 0, "unclear"),
+        ([50, 90], [51], {}, -1, "unclear"),  # only one seed is in both
+        ([40, 50, 60], [41, 51, 61], {}, -1, "agrees"),  # seeds vary much, but pairs do not
+        ([40, 50, 60], [41, 51, 61], {"gain": 0}, -1, "unclear"),
+        ([40, 50, 60], [41, 51, 61], {"comparable": True}, -1, "DIFFERS"),
+        ([40, 50, 60], [43, 53, 63], {}, -3, "DIFFERS"),
+        ([50, 50], [50, 56], {}, -3, "unclear"),
     ],
 )
-def test_agreement(ours, theirs, comparable, difference, allowed):
-    table = comparison(ours, theirs, comparable)
-    agreement = table.agreement(table.lines[0], "mmdet")
-    assert agreement == pytest.approx((difference, allowed))
-    assert agreement.holds == (abs(difference) <= allowed)
-    assert table.differs() != agreement.holds
+def test_agreement(ours, theirs, more, difference, verdict):
+    table = comparison(ours, theirs, **more)
+    assert table.agreement(table.lines[0], "mmdet")[:2] == (verdict, pytest.approx(difference))
+    assert table.differs() == (verdict == "DIFFERS")
 
 
 def test_an_undefined_score_gets_no_verdict():

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import stop_after, write_dataset
+from helpers import pretend_the_code_was_edited, stop_after, write_dataset
 
 from repro.backend.checkpoint import load_model
-from repro.harness import experiment
-from repro.runs.implementations import IMPLEMENTATIONS, Implementation
+from repro.runs import planner
+from repro.runs.implementations import IMPLEMENTATIONS
 from repro.runs.record import read_log, read_record
 
 SMOKE = "reproduce rpn --profile smoke --out out"
@@ -89,18 +89,20 @@ def test_finished_runs_are_reused_and_tables_gather_earlier_rows(
     assert len(launched) == 7
 
 
-def test_changed_code_never_gets_an_old_result_unless_asked(
+def test_runs_of_other_code_share_no_table_unless_asked(
     command, launched, no_plots, monkeypatch, tmp_path
 ):
     command(SMOKE, "--impl repro --rows c")
     old = only_run(tmp_path).name
-    monkeypatch.setattr(Implementation, "code_digest", lambda _: "edited")
+    pretend_the_code_was_edited(monkeypatch)
 
-    assert command(SMOKE, "--impl repro --rows c --json --resume", old).json[0]["run"].endswith(old)
-    assert len(launched) == 1
-    assert f"--resume {old}" in command(SMOKE, "--impl repro --rows c").err
-    assert len(list(tmp_path.glob("out/runs/*/record.json"))) == 2
+    shown = command(SMOKE, "--impl repro --rows a").out
+    assert (shown.count("not run"), "1 runs of other code" in shown) == (11, True)
     assert command(SMOKE, "--impl repro --rows a --resume", old).status == 2
+    shown = command(SMOKE, "--impl repro --rows c --resume", old).out
+    assert (shown.count("not run"), "taken by --resume" in shown, len(launched)) == (10, True, 2)
+    assert f"--resume {old}" in command(SMOKE, "--impl repro --rows c").err
+    assert len(launched) == 3
 
 
 def test_a_changed_scorer_scores_again_without_training(
@@ -111,7 +113,9 @@ def test_a_changed_scorer_scores_again_without_training(
     record = json.loads((folder / "record.json").read_text())
     record["summary"] |= {"scorer": "older", "scores": {}}
     (folder / "record.json").write_text(json.dumps(record))
-    assert (command(SMOKE, "--impl repro --rows c --json").json, len(launched)) == (scores, 1)
+    command(SMOKE, "--impl repro --rows a")  # whose table shows row c too
+    assert read_record(folder).summary.scores["AR1000"] == scores[0]["AR1000"]
+    assert (command(SMOKE, "--impl repro --rows c --json").json, len(launched)) == (scores, 2)
 
 
 @pytest.mark.parametrize("impl", ["repro", "mmdet"])
@@ -149,7 +153,7 @@ def test_an_interrupted_run_resumes_to_the_very_same_weights(impl, command, monk
 
 def test_a_missing_baseline_says_how_to_get_it(command, launched, monkeypatch):
     monkeypatch.setitem(
-        IMPLEMENTATIONS, "mmdet", replace(IMPLEMENTATIONS["mmdet"], modules=("no_such_module",))
+        IMPLEMENTATIONS, "mmdet", replace(IMPLEMENTATIONS["mmdet"], requires=("no_such_module",))
     )
     result = command(SMOKE)
     assert (result.status, launched) == (2, [])
@@ -183,9 +187,9 @@ def test_detection_rows_share_the_runs_that_they_depend_on(command, launched, no
         )
         == 2
     )
-    ours = [job for job in launched if job.impl == "repro"]
+    ours = [spec for spec in launched if spec.impl == "repro"]
     assert len(ours) == len(launched) / 2 == 4 + 4 + 9  # RPNs, their proposals, detectors
-    assert len({job.proposals for job in ours if job.recipe.task == "fast"}) == 4
+    assert len({spec.proposals for spec in ours if spec.recipe.task == "fast"}) == 4
     assert "not run" in (tmp_path / "out/table5.md").read_text()
 
     for impl in ("repro", "mmdet"):
@@ -203,20 +207,18 @@ def test_detection_rows_share_the_runs_that_they_depend_on(command, launched, no
 def test_resnet_101_rows_run_when_named(command, launched, no_plots):
     runs = command("reproduce detection --profile smoke --rows 5c,5d --json").json
     assert [run["row"] for run in runs] == ["c", "c", "d", "d"]
-    assert {job.recipe.backbone.depth for job in launched} == {101}
+    assert {spec.recipe.backbone.depth for spec in launched} == {101}
 
 
 def test_ablations_that_mmdetection_lacks_are_marked_ours_only(command, launched):
     assert "ours only" in command(SMOKE, "--rows head-per-level,p2-p5").out
-    assert [job.impl for job in launched] == ["repro", "repro", "mmdet"]
+    assert [spec.impl for spec in launched] == ["repro", "repro", "mmdet"]
     assert "ours only" in command("reproduce detection --profile smoke --rows image-relative").out
 
 
 def test_a_shortfall_on_the_real_thing_exits_1(command, no_plots, monkeypatch):
-    context = experiment.Context
-    monkeypatch.setattr(
-        experiment, "Context", lambda **fields: context(**fields | {"comparable": True})
-    )
+    place = planner.Place
+    monkeypatch.setattr(planner, "Place", lambda **fields: place(**fields | {"comparable": True}))
     result = command(SMOKE, "--impl repro --rows c")
     assert result.status == 1
     assert "NOT REPRODUCED" in result.out

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import share_alike, write_dataset
+from helpers import share_alike, write_dataset, write_split
 from PIL import Image
 
 from repro import api
@@ -96,3 +96,12 @@ def test_the_pyramid_and_the_rpn_are_plain_modules():
     }
     assert boxes.amax(dim=0)[2:].tolist() == [190, 120]
     assert scores.tolist() == sorted(scores.tolist(), reverse=True)
+
+
+def test_no_image_that_a_model_was_trained_on_is_scored(command, tmp_path):
+    write_split(tmp_path / "data", [(60, 80, [(5, 5, 30, 20 + k)]) for k in range(10)])
+    weights = command("train --profile smoke --row 1c --data data --val-share 0.2 --json").json
+    evaluate = "evaluate --data data", tmp_path / weights["weights"], "--val-share"
+
+    assert command(*evaluate, "0.5 --json").json == command(*evaluate, "0.2 --json").json
+    assert "without 3 images that the model was trained on" in command(*evaluate, "0.5").out

@@ -18,7 +18,7 @@ RUN = Path(__file__).parent / "stored" / "format-1"
 
 def test_a_run_of_format_1_opens_whole():
     record, found = read_record(RUN), Detections.load(RUN / "predictions.npz")
-    assert (record.status, record.row, record.context.data) == ("finished", "1c", "data")
+    assert (record.status, record.row, record.places[0].setup.data) == ("finished", "1c", "data")
     assert [entry["step"] for entry in read_log(RUN)] == [1, 2, 3]
     scores = summarise(Split.load(RUN / "val.npz"), found, proposals=True).scores
     assert scores == pytest.approx(record.summary.scores)
@@ -34,7 +34,7 @@ def test_a_model_of_format_1_gives_the_boxes_that_it_gave():
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    (tmp_path / "record.json").write_text('{"format": 2}')
+    (tmp_path / "record.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="newer fpn-repro"):
         read_record(tmp_path)
 

@@ -5,13 +5,16 @@ from itertools import repeat
 
 import pytest
 import torch
+from helpers import share_alike
 
 from baselines.mmdetection.build_operators import library_file
 from repro.backend.checkpoint import load_model
 from repro.backend.step_log import Clock
+from repro.data.split import Detections
 from repro.errors import RunError
-from repro.harness import benchmark
-from repro.runs.job import Outcome
+from repro.runs import launcher
+from repro.runs.outcome import Outcome
+from repro.runs.planner import Planner
 from repro.runs.scratch import scratch_folder
 from repro.settings.request import Request
 
@@ -24,7 +27,7 @@ def test_implementations_take_turns(command, launched, tmp_path):
     assert [(one["impl"], one["precision"]) for one in speeds] == [
         (impl, "fp32") for impl in ("repro", "mmdet-stock", "mmdet-tuned")
     ]
-    assert [(job.impl, job.variant) for job in launched] == [
+    assert [(spec.impl, spec.variant) for spec in launched] == [
         ("repro", "tuned"),
         ("mmdet", "stock"),
         ("mmdet", "tuned"),
@@ -66,20 +69,21 @@ def test_torchvision_joins_where_it_applies(mode, command):
 
 
 def make_up_timings(monkeypatch, seconds, peaks):
-    """Nothing runs: each step takes `seconds` for 50 FLOP. Returns the list that gathers the jobs."""
-    jobs, peaks = [], iter(peaks)
+    """Nothing runs: each step takes `seconds` for 50 FLOP. Returns the list that gathers the specs."""
+    specs, peaks = [], iter(peaks)
 
     def launch(launches):
-        [(_, job, folder)] = launches
-        jobs.append(job)
+        [spec] = launches
+        folder = spec.folder
+        specs.append(spec)
         folder.mkdir()
         line = json.dumps({"seconds": seconds, "loading": 0}) + "\n"
-        (folder / "log.jsonl").write_text(line * job.recipe.train.steps)
+        (folder / "log.jsonl").write_text(line * spec.recipe.train.steps)
         measured = {"peak_memory_bytes": 1, "flops_per_step": 50, "peak_flops_per_s": next(peaks)}
         return [Outcome(environment={"hardware": "made up"}, measured=measured)]
 
-    monkeypatch.setattr(benchmark, "launch", launch)
-    return jobs
+    monkeypatch.setattr(launcher, "launch", launch)
+    return specs
 
 
 def test_a_disturbed_probe_of_the_peak_inflates_no_share(command, monkeypatch):
@@ -115,39 +119,35 @@ def test_the_clock_tells_loading_from_the_rest(monkeypatch):
 def test_hours_and_verdict_from_made_up_gpus(
     flags, seconds, status, words, command, monkeypatch, tmp_path
 ):
-    jobs = make_up_timings(monkeypatch, seconds, peaks=repeat(100))
-    monkeypatch.setattr(Request, "chosen_device", lambda _: "cuda")
+    specs = make_up_timings(monkeypatch, seconds, peaks=repeat(100))
+    monkeypatch.setattr("repro.runs.planner.choose_device", lambda *_: "cuda")
     result = command(
         "throughput --impl repro --repeats 1 --set backbone.weights=random --out out", flags
     )
     assert (result.status, [word for word in words if word not in result.out]) == (status, [])
-    assert [(job.nproc, job.recipe.train.batch) for job in jobs][1:] == [(1, 2), (2, 4), (4, 8)][
-        : len(jobs) - 1
-    ]
-    assert all(job.compiled for job in jobs)
+    assert [(spec.nproc, spec.recipe.train.batch) for spec in specs][1:] == [
+        (1, 2),
+        (2, 4),
+        (4, 8),
+    ][: len(specs) - 1]
+    assert all(spec.compiled for spec in specs)
     assert len(list(tmp_path.glob("out/*-scaling.p*"))) == 2
 
 
 @pytest.mark.mmcv_ops
 def test_mmcvs_own_operators_give_the_default_baselines_results(monkeypatch, tmp_path):
-    from helpers import share_alike
-
-    from repro.data.split import Detections
-    from repro.harness.experiment import Experiment
-    from repro.runs.launcher import Launch, launch
-
     monkeypatch.setenv("FPN_REPRO_CACHE", str(BUILT.parent.parent))
-    experiment = Experiment(
+    planner = Planner(
         Request(recipe="1x", profile="smoke", overrides=["roi.score_floor=0"], out=tmp_path),
         ["joint"],
     )
     for variant, operators in {"tuned": "torchvision", "compiled-ops": "compiled mmcv"}.items():
-        job = experiment.job(
-            "mmdet", "train", experiment.catalog.recipe("joint"), 0, variant=variant
+        recipe = planner.catalog.recipe("joint")
+        [outcome] = launcher.launch(
+            [planner.spec("mmdet", "train", recipe, tmp_path / variant, variant=variant)]
         )
-        [outcome] = launch([Launch(variant, job, tmp_path / variant)])
         assert (outcome.error, outcome.environment["operators"]) == (None, operators)
-        found, val = Detections.load(tmp_path / variant / "predictions.npz"), experiment.dataset.val
+        found, val = Detections.load(tmp_path / variant / "predictions.npz"), planner.dataset.val
         (tmp_path / f"{variant}.json").write_text(
             json.dumps(found.as_coco(val.image_ids, val.class_ids))
         )

@@ -40,9 +40,7 @@ OUTLINES = {
 def generated_scenes(size: Size | None = None, objects: int | None = None, times: int = 1) -> Path:
     """The folder of scenes in the user's cache, drawn on first use. With `size`, a few of that size only,
     and with `objects`, that many in each. `times` multiplies the number of images."""
-    root = (
-        cache_folder() / f"scenes-{digest([file_digest(Path(__file__)), size, objects, times])}"
-    )
+    root = cache_folder() / f"scenes-{digest([file_digest(Path(__file__)), size, objects, times])}"
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "lock"):
         for seed, (split, count) in enumerate(IMAGE_COUNTS.items()):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torchvision.ops import nms
 
 _MAX_LOG_GROWTH = math.log(1000 / 16)
+_GROUP_SPACING = 1 << 14  # pixels; more than any canvas
 
 
 def widened(values: Tensor) -> Tensor:
@@ -16,27 +17,22 @@ def widened(values: Tensor) -> Tensor:
 
 def encode(references: Tensor, boxes: Tensor) -> Tensor:
     """[..., 4] The offsets (dx / w, dy / h, log w, log h) that take `references` to `boxes`."""
-    (from_centre, from_side), (to_centre, to_side) = (
-        _centre_and_side(references),
-        _centre_and_side(boxes),
-    )
-    return torch.cat([(to_centre - from_centre) / from_side, (to_side / from_side).log()], dim=-1)
+    from_centre, from_size = _centre_and_size(references)
+    to_centre, to_size = _centre_and_size(boxes)
+    return torch.cat([(to_centre - from_centre) / from_size, (to_size / from_size).log()], dim=-1)
 
 
-def decode(references: Tensor, offsets: Tensor, size: Tensor) -> Tensor:
-    """[..., 4] The inverse of `encode`, clipped to images whose height and width are `size` [..., 2]."""
-    centre, side = _centre_and_side(references)
-    centre = centre + offsets[..., :2] * side
-    half = side * offsets[..., 2:].clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH).exp() / 2
-    return (
-        torch.cat([centre - half, centre + half], dim=-1)
-        .clamp(min=0)
-        .minimum(size.flip(-1).tile(2))
-    )
+def decode(references: Tensor, offsets: Tensor, image_size: Tensor) -> Tensor:
+    """[..., 4] The inverse of `encode`, clipped to images of height and width `image_size`."""
+    centre, size = _centre_and_size(references)
+    centre = centre + offsets[..., :2] * size
+    half = size * offsets[..., 2:].clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH).exp() / 2
+    corners = torch.cat([centre - half, centre + half], dim=-1)
+    return corners.clamp(min=0).minimum(image_size.flip(-1).tile(2))
 
 
 def present(boxes: Tensor) -> Tensor:
-    """[...] Lists of boxes are padded to a fixed length with empty ones. This is False for those."""
+    """[...] False for the empty boxes that pad a list to a fixed length."""
     return (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
 
 
@@ -47,14 +43,24 @@ def best_after_nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, co
     considered = 2 * count
     while True:
         best = order[:considered]
-        survives = torch.zeros_like(best, dtype=torch.bool)
-        for group in groups[best].unique():
-            members = (groups[best] == group).nonzero()[:, 0]
-            survives[members[nms(boxes[best[members]], scores[best[members]], iou)]] = True
-        if considered >= len(order) or survives.sum() >= count:
-            return best[survives][:count]
+        survivors = best[_survivors(boxes[best], scores[best], groups[best], iou)]
+        if considered >= len(order) or len(survivors) >= count:
+            return survivors[:count]
         considered *= 3
 
 
-def _centre_and_side(boxes: Tensor) -> tuple[Tensor, Tensor]:
+def _survivors(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float) -> Tensor:
+    """Their indices, rising."""
+    if boxes.is_cpu:  # NMS is quadratic, so small groups are quicker
+        kept = [groups[:0]]
+        for group in groups.unique():
+            members = (groups == group).nonzero()[:, 0]
+            kept.append(members[nms(boxes[members], scores[members], iou)])
+        return torch.cat(kept).sort().values
+    # Each call makes the host wait for a GPU, so the groups are moved apart and go in one.
+    apart = boxes.double() + _GROUP_SPACING * groups[:, None]
+    return nms(apart, scores.double(), iou).sort().values
+
+
+def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]

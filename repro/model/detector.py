@@ -41,53 +41,56 @@ class Detector(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The training losses, summed over the batch's groups of images."""
-        features, samples = self.backbone(self.normalise(batch)), batch.anchor_samples
+        samples = batch.anchor_samples
         if self.roi_head is None:  # nothing reads the whole pyramid, so it is never built
             assert self.rpn is not None
             assert samples is not None
+            features = self.backbone(self.normalise(batch))
             patches = self.pyramid.patches if self.pyramid else cut_patches
             return self.rpn.losses(patches(features, samples.cells), samples)
 
-        features = self.pyramid(features) if self.pyramid else features
-        losses, proposals = {}, batch.proposals
+        features = self.features(batch)
+        losses = {}
+        proposals = batch.proposals
         if self.rpn is not None and samples is not None:
             losses = self.rpn.losses(cut_patches(features, samples.cells), samples)
             proposals = self.rpn.propose(features, batch.sizes, for_training=True)[0].float()
         assert proposals is not None
         assert batch.objects is not None
-        return losses | self.roi_head.losses(
-            features, self.roi_head.sample(proposals, batch.objects), batch.sizes
-        )
+        rois = self.roi_head.sample(proposals, batch.objects)
+        return losses | self.roi_head.losses(features, rois, batch.sizes)
 
     def predict(self, batch: Batch, for_training: bool = False) -> list[tuple[Tensor, ...]]:
-        """Each image's boxes [D, 4], scores [D] and labels [D]. An RPN alone gives its proposals, and with
-        `for_training` the larger number that a Fast R-CNN trains on."""
-        features, proposals = self.backbone(self.normalise(batch)), batch.proposals
-        features = self.pyramid(features) if self.pyramid else features
+        """Each image's boxes [D, 4], scores [D] and labels [D]. An RPN alone gives its proposals,
+        and with `for_training` the larger number that a Fast R-CNN trains on."""
+        features = self.features(batch)
+        proposals = batch.proposals
         if self.rpn is not None:
             proposals, scores = self.rpn.propose(features, batch.sizes, for_training)
         assert proposals is not None
         if self.roi_head is not None:
             return self.roi_head.detect(features, proposals, batch.sizes)
-        columns = proposals, scores, torch.zeros_like(scores, dtype=torch.long)
+        labels = torch.zeros_like(scores, dtype=torch.long)
         return [
-            tuple(column[image, real] for column in columns)
+            (proposals[image, real], scores[image, real], labels[image, real])
             for image, real in enumerate(present(proposals))
         ]
+
+    def features(self, batch: Batch) -> dict[int, Tensor]:
+        """The whole maps that the heads read, by level."""
+        features = self.backbone(self.normalise(batch))
+        return self.pyramid(features) if self.pyramid else features
 
     def normalise(self, batch: Batch) -> Tensor:
         """[N, 3, H, W] channels-last, zero over the padding."""
         pixels = batch.images.flip(-1) if self.recipe.backbone.style == "msra" else batch.images
         _, height, width, _ = pixels.shape
-        # Whole rows at a time: a CPU cannot vectorise over three channels.
+        # Whole rows [N, H, W * 3] at a time: a CPU cannot vectorise over three channels.
         rows = pixels.flatten(2).to(self.pixel_mean.dtype)
         rows.sub_(self.pixel_mean.tile(width)).div_(self.pixel_deviation.tile(width))
-        rows.mul_(
-            (torch.arange(height, device=rows.device) < batch.sizes[:, :1]).to(rows)[:, :, None]
-        )
-        rows.mul_(
-            (torch.arange(3 * width, device=rows.device) < 3 * batch.sizes[:, 1:]).to(rows)[:, None]
-        )
+        within_height = torch.arange(height, device=rows.device) < batch.sizes[:, :1]
+        within_width = torch.arange(3 * width, device=rows.device) < 3 * batch.sizes[:, 1:]
+        rows.mul_(within_height.to(rows)[:, :, None]).mul_(within_width.to(rows)[:, None])
         return rows.view(pixels.shape).permute(0, 3, 1, 2)
 
 

@@ -1,5 +1,7 @@
 """Give each region of interest a pyramid level, and pool a fixed grid of features from it."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align, roi_pool
@@ -10,7 +12,8 @@ from repro.model.boxes import widened
 from repro.settings.recipe import Recipe
 
 _IMAGENET_SIDE = 224
-_NUDGE = 2.5e-7  # a side exactly on a boundary belongs to the coarser level, however its square root rounds
+_MOST_POOLED_VALUES = 1 << 30  # in one call: torchvision's CUDA kernels index with 32 bits
+_NUDGE = 2.5e-7  # a side on a boundary belongs to the coarser level, however its root rounds
 _NOWHERE = -1e4  # a corner that no map reaches
 
 
@@ -21,7 +24,7 @@ class RoiPooling(nn.Module):
         self.canonical_side = _IMAGENET_SIDE * recipe.input.object_scale
 
     def levels(self, boxes: Tensor, sizes: Tensor) -> Tensor:
-        """[N, R] The level of each box [N, R, 4] in images of `sizes` [N, 2], whichever level proposed it."""
+        """[N, R] The level of each box [N, R, 4] in images of `sizes` [N, 2]."""
         side = (boxes[..., 2:] - boxes[..., :2]).prod(dim=-1).sqrt()
         if self.settings.level_rule == "paper":
             level = torch.floor(4 + torch.log2(side / self.canonical_side + _NUDGE))
@@ -31,28 +34,37 @@ class RoiPooling(nn.Module):
 
     def forward(self, features: dict[int, Tensor], boxes: Tensor, sizes: Tensor) -> Tensor:
         """[N * R, C, side, side] for the boxes [N, R, 4]."""
-        levels, side = self.levels(boxes, sizes).flatten(), self.settings.pooled_side
-        images = torch.arange(len(boxes), device=boxes.device).repeat_interleave(boxes.shape[1])
         maps = {level: widened(features[level]) for level in self.settings.levels}
+        levels = self.levels(boxes, sizes).flatten()
+        images = torch.arange(len(boxes), device=boxes.device).repeat_interleave(boxes.shape[1])
         boxes = boxes.flatten(0, 1).to(maps[self.settings.levels[0]].dtype)
-        takes_maximum = self.settings.pooling == "max"
-
         if eager_on_cpu(boxes):
-            pool = sparse_pooling.roi_pool if takes_maximum else sparse_pooling.roi_align
-            parts = [
-                pool(maps[k], images[levels == k], boxes[levels == k] / 2**k, side) for k in maps
-            ]
-            in_order = torch.cat(parts).index_select(0, levels.argsort(stable=True).argsort())
-            return in_order.permute(0, 3, 1, 2)
+            return self._pool_level_by_level(maps, images, boxes, levels)
+        return self._pool_with_fixed_shapes(maps, images, boxes, levels)
 
-        # To keep shapes fixed, every level gets every box. Those of other levels pool zeros, at almost no cost.
+    def _pool_level_by_level(
+        self, maps: dict[int, Tensor], images: Tensor, boxes: Tensor, levels: Tensor
+    ) -> Tensor:
+        takes_maximum = self.settings.pooling == "max"
+        pool = sparse_pooling.roi_pool if takes_maximum else sparse_pooling.roi_align
         parts = []
         for level, feature in maps.items():
-            rois = torch.cat(
-                [images[:, None], boxes.where((levels == level)[:, None], _NOWHERE)], dim=1
-            )
-            arguments = feature, rois, side, 2.0**-level
-            parts.append(
-                roi_pool(*arguments) if takes_maximum else roi_align(*arguments, aligned=True)
-            )
+            chosen = levels == level
+            in_cells = boxes[chosen] / 2**level
+            parts.append(pool(feature, images[chosen], in_cells, self.settings.pooled_side))
+        original_order = levels.argsort(stable=True).argsort()
+        return torch.cat(parts).index_select(0, original_order).permute(0, 3, 1, 2)
+
+    def _pool_with_fixed_shapes(
+        self, maps: dict[int, Tensor], images: Tensor, boxes: Tensor, levels: Tensor
+    ) -> Tensor:
+        """Every level gets every box. Those of other levels pool zeros, at almost no cost."""
+        pool = roi_pool if self.settings.pooling == "max" else partial(roi_align, aligned=True)
+        side = self.settings.pooled_side
+        parts = []
+        for level, feature in maps.items():
+            of_level = boxes.where((levels == level)[:, None], _NOWHERE)
+            rois = torch.cat([images[:, None], of_level], dim=1)
+            chunks = rois.split(_MOST_POOLED_VALUES // (feature.shape[1] * side * side))
+            parts.append(torch.cat([pool(feature, chunk, side, 2.0**-level) for chunk in chunks]))
         return sum(parts[1:], parts[0])

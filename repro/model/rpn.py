@@ -1,4 +1,4 @@
-"""The region proposal network: its loss at the sampled anchors, and proposals from all of them."""
+"""The region proposal network: its loss at the sampled anchors, and proposals from all anchors."""
 
 from functools import lru_cache
 from typing import NamedTuple, cast
@@ -15,16 +15,25 @@ from repro.settings.recipe import Recipe
 
 
 class AnchorSamples(NamedTuple):
-    """The S anchors that a batch's loss reads. Both they and their cells are padded with spare slots of zeros."""
+    """The S anchors that a batch's loss reads. They and their cells are padded with zeros."""
 
-    cells: dict[
-        int, Tensor
-    ]  # level -> [U on that level, 3] image, row and column of the distinct cells
+    cells: dict[int, Tensor]  # level -> [U, 3] image, row and column of its distinct cells
     places: Tensor  # [S] among the A anchors of each of those cells, level after level
     positive: Tensor  # [S] bool
     anchors: Tensor  # [S, 4]
     objects: Tensor  # [S, 4] the box that a positive is to predict
     weights: Tensor  # [S] one over the number of samples in its group of images
+
+
+class Candidates(NamedTuple):
+    """The R boxes of each image that go into NMS."""
+
+    logits: Tensor  # [N, R]
+    offsets: Tensor  # [N, R, 4]
+    anchors: Tensor  # [N, R] their numbers
+    levels: Tensor  # [N, R]
+    sizes: Tensor  # [N, 2] of the images
+    canvas: Size
 
 
 class Head(nn.Module):
@@ -40,19 +49,21 @@ class Head(nn.Module):
         return logits.view(len(feature), -1), offsets.view(len(feature), -1, 4)
 
     def at_cells(self, patches: Tensor) -> tuple[Tensor, Tensor]:
-        """Patches [U, 3, 3, C] to the logits [U * A] and offsets [U * A, 4] of their middle cells."""
+        """Patches [U, 3, 3, C] to their middle cells' logits [U * A] and offsets [U * A, 4]."""
         return self._outputs(self.hidden.at_cells(patches))
 
     def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         hidden = hidden.relu_()
-        logits, offsets = self.objectness.at_cells(hidden), self.offsets.at_cells(hidden)
+        logits = self.objectness.at_cells(hidden)
+        offsets = self.offsets.at_cells(hidden)
         return widened(logits).flatten(), widened(offsets).reshape(-1, 4)
 
 
 class RPN(nn.Module):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
-        self.recipe, self.settings = recipe, recipe.rpn
+        self.recipe = recipe
+        self.settings = recipe.rpn
         names = ["shared"] if recipe.rpn.shared_head else map(str, recipe.rpn.levels)
         self.heads = nn.ModuleDict(
             {name: Head(recipe.head_channels, recipe.anchors_per_cell) for name in names}
@@ -62,98 +73,88 @@ class RPN(nn.Module):
         return cast(Head, self.heads["shared" if self.settings.shared_head else str(level)])
 
     def losses(self, patches: dict[int, Tensor], samples: AnchorSamples) -> dict[str, Tensor]:
-        """The loss, from the 3x3 patch [U, 3, 3, C] around each sampled cell: all that the head sees there."""
+        """From the patch [U, 3, 3, C] around each sampled cell, which is all that the head sees."""
         if self.settings.shared_head:  # one large matrix product is quicker than one for each level
             patches = {min(patches): torch.cat(list(patches.values()))}
         outputs = [self.head(level).at_cells(patch) for level, patch in patches.items()]
-        logits, offsets = (
-            torch.cat(column)[samples.places] for column in zip(*outputs, strict=True)
-        )
+        logits = torch.cat([logits for logits, _ in outputs])[samples.places]
+        offsets = torch.cat([offsets for _, offsets in outputs])[samples.places]
 
-        targets = (
-            encode(samples.anchors, samples.objects)
-            .where(samples.positive[:, None], 0)
-            .to(offsets.dtype)
-        )
-        class_loss = F.binary_cross_entropy_with_logits(
-            logits, samples.positive.to(logits), reduction="none"
-        )
-        box_loss = F.smooth_l1_loss(
-            offsets, targets, beta=self.settings.smooth_l1_beta, reduction="none"
-        )
+        labels = samples.positive.to(logits)
+        class_loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        targets = encode(samples.anchors, samples.objects)
+        targets = targets.where(samples.positive[:, None], 0).to(offsets.dtype)
+        beta = self.settings.smooth_l1_beta
+        box_loss = F.smooth_l1_loss(offsets, targets, beta=beta, reduction="none").sum(dim=1)
         return {
             "rpn_class": (class_loss * samples.weights).sum(),
-            "rpn_box": (box_loss.sum(dim=1) * samples.positive * samples.weights).sum(),
+            "rpn_box": (box_loss * samples.positive * samples.weights).sum(),
         }
 
     def forward(
         self, features: dict[int, Tensor], sizes: list[Size]
     ) -> list[tuple[Tensor, Tensor]]:
-        """Each image's proposals [R, 4] and their scores [R], best first. `sizes` are those before padding."""
-        padded = self.propose(
-            features, torch.tensor(sizes, device=features[self.settings.levels[0]].device)
-        )
+        """Each image's proposals [R, 4] and scores [R], best first. `sizes` are without padding."""
+        device = features[self.settings.levels[0]].device
+        boxes, scores = self.propose(features, torch.tensor(sizes, device=device))
         return [
-            (boxes[present(boxes)], scores[present(boxes)])
-            for boxes, scores in zip(*padded, strict=True)
+            (boxes[image, real], scores[image, real]) for image, real in enumerate(present(boxes))
         ]
 
-    @torch.no_grad()
     def propose(
         self, features: dict[int, Tensor], sizes: Tensor, for_training: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Proposals [N, R, 4] and their scores [N, R], best first and padded with empty boxes."""
-        rpn, candidates = self.settings, {}
-        for level in rpn.levels:
-            logits, offsets = self.head(level)(features[level])
-            # Stable, unlike `topk`: of equal scores, which upsampling makes common, the first anchor wins.
-            logits, best = logits.sort(descending=True, stable=True)
-            best = best[:, : rpn.train_candidates if for_training else rpn.test_candidates]
-            candidates[level] = (
-                logits[:, : best.shape[1]],
-                offsets.take_along_dim(best[..., None], dim=1),
-                best,
-            )
-        height, width = (side << rpn.levels[0] for side in features[rpn.levels[0]].shape[2:])
-        count = rpn.train_proposals if for_training else rpn.test_proposals
-        return self._suppress(candidates, (height, width), sizes, count)
+        return self.suppress(self.candidates(features, sizes, for_training), for_training)
 
-    @torch.compiler.disable  # NMS reads back to the host, so a compiled step breaks here
-    def _suppress(
-        self,
-        candidates: dict[int, tuple[Tensor, Tensor, Tensor]],
-        canvas: Size,
-        sizes: Tensor,
-        count: int,
-    ) -> tuple[Tensor, Tensor]:
-        per_level = [
-            (logits, offsets, anchors[best], torch.full_like(best, level))
-            for (level, (logits, offsets, best)), anchors in zip(
-                candidates.items(), _anchors(self.recipe, canvas, sizes.device), strict=True
-            )
-        ]
+    @torch.no_grad()
+    def candidates(
+        self, features: dict[int, Tensor], sizes: Tensor, for_training: bool = False
+    ) -> Candidates:
+        """The best boxes of each level."""
+        settings = self.settings
+        count = settings.train_candidates if for_training else settings.test_candidates
+        per_level = []
+        first_anchor = 0
+        for level in settings.levels:
+            logits, offsets = self.head(level)(features[level])
+            # Stable, unlike `topk`. Upsampling makes equal scores common, and the first one wins.
+            logits, order = logits.sort(descending=True, stable=True)
+            best = order[:, :count]
+            offsets = offsets.take_along_dim(best[..., None], dim=1)
+            levels = torch.full_like(best, level)
+            per_level.append((logits[:, :count], offsets, first_anchor + best, levels))
+            first_anchor += order.shape[1]
         logits, offsets, anchors, levels = (
             torch.cat(column, dim=1) for column in zip(*per_level, strict=True)
         )
-        boxes = decode(anchors, offsets, sizes[:, None])
-        proposals, scores = (
-            boxes.new_zeros(len(boxes), count, 4),
-            logits.new_zeros(len(boxes), count),
+        finest = settings.levels[0]
+        height, width = features[finest].shape[2:]
+        return Candidates(
+            logits, offsets, anchors, levels, sizes, (height << finest, width << finest)
         )
-        for image, visible in enumerate(present(boxes)):
-            own_boxes, own_logits, own_levels = (
-                column[image, visible] for column in (boxes, logits, levels)
-            )
-            kept = best_after_nms(own_boxes, own_logits, own_levels, self.settings.nms_iou, count)
-            proposals[image, : len(kept)], scores[image, : len(kept)] = (
-                own_boxes[kept],
-                own_logits[kept].sigmoid(),
-            )
+
+    @torch.compiler.disable  # NMS reads back to the host, so a compiled step breaks here
+    def suppress(self, candidates: Candidates, for_training: bool = False) -> tuple[Tensor, Tensor]:
+        """NMS within each level, and then the best of all levels."""
+        settings = self.settings
+        count = settings.train_proposals if for_training else settings.test_proposals
+        logits, offsets, anchors, levels, sizes, canvas = candidates
+        anchor_boxes = _anchors(self.recipe, canvas, sizes.device)[anchors]
+        boxes = decode(anchor_boxes, offsets, sizes[:, None])
+
+        proposals = boxes.new_zeros(len(boxes), count, 4)
+        scores = logits.new_zeros(len(boxes), count)
+        for image, is_visible in enumerate(present(boxes)):
+            visible = is_visible.nonzero()[:, 0]
+            of_image = boxes[image, visible], logits[image, visible], levels[image, visible]
+            kept = visible[best_after_nms(*of_image, self.settings.nms_iou, count)]
+            proposals[image, : len(kept)] = boxes[image, kept]
+            scores[image, : len(kept)] = logits[image, kept].sigmoid()
         return proposals, scores
 
 
 @lru_cache(maxsize=16)
-def _anchors(recipe: Recipe, canvas: Size, device: torch.device) -> tuple[Tensor, ...]:
-    """Each level's anchors [cells * A, 4]."""
-    grid = AnchorGrid(recipe, canvas)
-    return torch.from_numpy(grid.all_boxes()).to(device).tensor_split(grid.starts[1:-1].tolist())
+def _anchors(recipe: Recipe, canvas: Size, device: torch.device) -> Tensor:
+    """[anchors, 4] of all levels."""
+    return torch.from_numpy(AnchorGrid(recipe, canvas).all_boxes()).to(device)
