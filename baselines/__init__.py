@@ -1,1 +1,1 @@
-"""Other implementations that take the same jobs as ours."""
+"""Other implementations, which take the same run specs as ours."""

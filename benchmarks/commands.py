@@ -1,7 +1,7 @@
-"""Every command on a small and a large input: `python benchmarks/commands.py DATA_FOLDER ANNOTATION_FILE`.
+"""Times every command: `python benchmarks/commands.py DATA_FOLDER ANNOTATION_FILE`.
 
-The small inputs are generated scenes and the `smoke` profile. The large ones are the folder of photographs, and the
-annotation file with made-up results. Each time is that of one whole process.
+The small inputs are generated scenes and the `smoke` profile. The large ones are the folder of
+photographs, and the annotation file with made-up results. Each time is that of one whole process.
 """
 
 import json

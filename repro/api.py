@@ -50,7 +50,7 @@ def train(
     device: str = "auto",
     out: str | Path | None = None,
 ) -> single.Trained:
-    """Train one model, or reuse the finished run. Returns its `weights` file, `proposer` file and `scores`."""
+    """Train one model, or reuse its run. Returns its `weights`, `proposer` and `scores`."""
     request = Request(
         data=_path(data),
         recipe=recipe,
@@ -71,7 +71,7 @@ def evaluate(
     val_share: float | None = None,
     device: str = "auto",
 ) -> Scores:
-    """A model's scores on the validation split. A Fast R-CNN also needs the RPN that proposes for it."""
+    """A model's scores on the validation split. A Fast R-CNN also needs its `proposer`."""
     request = Request(data=_path(data), val_share=val_share, device=device)
     return single.evaluate(request, Path(weights), _path(proposer), "repro")[1].scores
 

@@ -18,7 +18,7 @@ def recipe_of(row, *overrides, profile="smoke", recipe="paper"):
 
 
 def coco_file(images):
-    """A COCO annotation file's content from [(height, width, [(x, y, w, h) or (x, y, w, h, class id)])]."""
+    """An annotation file's content from [(height, width, [(x, y, w, h, optional class id)])]."""
     objects = [(id_, box) for id_, (*_, boxes) in enumerate(images, start=1) for box in boxes]
     return {
         "images": [
@@ -64,11 +64,11 @@ def write_dataset(root):
 
 
 def share_alike(first, second):
-    """The share of two result files' records that the other has too, to 0.01 px and 0.0001 of score."""
+    """The share of two result files' records that both have, to 0.01 px and 0.0001 of score."""
     rows = [
         [
-            [one["image_id"], one["category_id"], *one["bbox"], 100 * one["score"]]
-            for one in json.loads(file.read_text())
+            [result["image_id"], result["category_id"], *result["bbox"], 100 * result["score"]]
+            for result in json.loads(file.read_text())
         ]
         for file in (first, second)
     ]

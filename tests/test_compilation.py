@@ -1,4 +1,4 @@
-"""The training step under torch.compile. Tests marked `gpu` use one if there is one, and otherwise the CPU."""
+"""The training step under torch.compile. Tests marked `gpu` use one, or else the CPU."""
 
 import subprocess
 import sys
@@ -130,7 +130,7 @@ class HostReads(TorchDispatchMode):
     def __torch_dispatch__(self, operator, _, arguments=(), keywords=None):
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags):
             masks = operator is not torch.ops.aten.index.Tensor or any(
-                one is not None and one.dtype == torch.bool for one in arguments[1]
+                index is not None and index.dtype == torch.bool for index in arguments[1]
             )
             self.seen += [operator] * masks
         return operator(*arguments, **(keywords or {}))
@@ -175,7 +175,8 @@ def test_compiled_equals_eager(row, backend, tmp_path):
         losses = network(batch)
         sum(losses.values()).backward()
         results.append(
-            {name: one.grad for name, one in model.named_parameters() if one.requires_grad} | losses
+            {name: tensor.grad for name, tensor in model.named_parameters() if tensor.requires_grad}
+            | losses
         )
     for name, expected in results[0].items():
         assert (results[1][name] - expected).abs().max() <= (
@@ -216,11 +217,12 @@ def test_parity_on_this_device(launched):
 def test_two_compiled_ranks_follow_one_eager_one(tmp_path):
     for name in ("train2017", "val2017"):
         write_split(tmp_path / "data", IMAGES, name)
-    flags = "-m repro train --data data --profile smoke --recipe paper --row 1c --set train.batch=4 --set train.steps=6"
+    flags = "-m repro train --data data --profile smoke --recipe paper --row 1c"
+    flags += " --set train.batch=4 --set train.steps=6"
     losses = []
-    for out, own in {"one": "--compile off", "two": "--compile on --nproc 2"}.items():
+    for out, more in {"one": "--compile off", "two": "--compile on --nproc 2"}.items():
         subprocess.run(
-            [sys.executable, *flags.split(), *own.split(), "--out", out], cwd=tmp_path, check=True
+            [sys.executable, *flags.split(), *more.split(), "--out", out], cwd=tmp_path, check=True
         )
         losses.append(
             [

@@ -68,8 +68,10 @@ def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypa
     shutil.copytree(ROOT / "results/gate", tmp_path / "results/gate")
     shutil.copy(data / "annotations/instances_val2017.json", tmp_path)
     found = [
-        one | {"score": 0.5}
-        for one in json.loads((tmp_path / "instances_val2017.json").read_text())["annotations"]
+        annotation | {"score": 0.5}
+        for annotation in json.loads((tmp_path / "instances_val2017.json").read_text())[
+            "annotations"
+        ]
     ]
     for name in ("detections", "proposals", "old", "new"):
         write_json(tmp_path / f"{name}.json", found)
@@ -85,20 +87,21 @@ def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypa
     for line in commands(file):
         # Ranks, other weights, other revisions and compiled operators have tests of their own.
         line = re.sub(
-            r"--nproc \d+|--set backbone\.\S+|--against \S+|--impl \S*compiled-ops\S*|--objects \d+",
+            r"--nproc \d+|--set backbone\.\S+|--against \S+|--impl \S*compiled-ops\S*"
+            r"|--objects \d+",
             "",
             line,
         )
-        line = re.sub(r"--shape \S+", "--shape 64x96", line) + " --level fixed" * line.startswith(
-            "gate check"
-        )
+        line = re.sub(r"--shape \S+", "--shape 64x96", line)
+        if line.startswith("gate check"):
+            line += " --level fixed"
         line += "".join(
             f" {flags}"
             for start, flags in SMALLER.items()
             if line.startswith(start) and "--rows" not in line
         )
         line = line.replace("--rows all", "--rows 1c").replace("--seeds 3", "--seeds 2")
-        result = command(line + " --profile smoke" * line.startswith(SCALED))
+        result = command(line, "--profile smoke" if line.startswith(SCALED) else "")
         assert result.status == 0, (line, result.err)
 
 
@@ -117,7 +120,7 @@ def test_links(file):
 def test_the_readmes_table():
     runs = list(csv.DictReader(text("results/generated-demo/table1.csv").splitlines()))
     for row, *scores in table("README.md", "AR1000"):
-        own = [
+        by_source = [
             [
                 float(run["AR1000"])
                 for run in runs
@@ -125,7 +128,7 @@ def test_the_readmes_table():
             ]
             for source in ("repro", "mmdet", "Lin et al. 2017")
         ]
-        assert scores == [f"{statistics.fmean(values):.1f}" for values in own]
+        assert scores == [f"{statistics.fmean(values):.1f}" for values in by_source]
 
 
 def test_the_table_of_speeds():
@@ -133,8 +136,10 @@ def test_the_table_of_speeds():
         json.loads(file.read_text()) for file in ROOT.glob("results/throughput/*.finding.json")
     ]
     by_file = {
-        f"{one['data'][0]['images_per_s']:#.3g}": {speed["impl"]: speed for speed in one["data"]}
-        for one in stored
+        f"{finding['data'][0]['images_per_s']:#.3g}": {
+            speed["impl"]: speed for speed in finding["data"]
+        }
+        for finding in stored
     }
     lines = table("docs/benchmarks.md", "Task") + table("docs/benchmarks.md", "Other images")
     assert len(lines) == len(stored)
@@ -146,10 +151,11 @@ def test_the_table_of_speeds():
 
 def test_the_table_of_planted_faults():
     study = {
-        one["name"]: one for one in map(json.loads, text("results/gate/study.jsonl").splitlines())
+        change["name"]: change
+        for change in map(json.loads, text("results/gate/study.jsonl").splitlines())
     }
     lines = table("docs/gate.md", "Planted fault")
-    assert len(lines) == sum("parity" in one for one in study.values())
+    assert len(lines) == sum("parity" in change for change in study.values())
     for name, level, parity in lines:
         caught = f"{study[name]['level']}: {study[name]['score']} {study[name]['change']:+.2f}"
         assert (level, parity) == (
@@ -160,15 +166,15 @@ def test_the_table_of_planted_faults():
 
 def test_the_table_of_anchor_sets():
     stored = {
-        one["anchor_set"]: one
-        for one in json.loads(text("results/anchors-coco/anchors.finding.json"))["data"]
+        anchor_set["anchor_set"]: anchor_set
+        for anchor_set in json.loads(text("results/anchors-coco/anchors.finding.json"))["data"]
     }
     lines = table("docs/anchors.md", "Set")
     assert len(lines) == len(stored)
     for name, _, anchors, iou, covered in lines:
-        own = stored[name]
+        numbers = stored[name]
         assert [anchors, iou, covered] == [
-            f"{own['anchors_per_image']:,.0f}",
-            f"{own['mean_best_iou']:.3f}",
-            f"{own['covered_50']:.1f}",
+            f"{numbers['anchors_per_image']:,.0f}",
+            f"{numbers['mean_best_iou']:.3f}",
+            f"{numbers['covered_50']:.1f}",
         ]

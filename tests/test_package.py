@@ -46,7 +46,7 @@ def test_it_runs_the_main_job_from_an_empty_folder_and_writes_only_where_it_says
     )
 
     assert where.decode().startswith(str(site))
-    assert ([one.name for one in folder.iterdir()], set(site.rglob("*"))) == (["out"], installed)
+    assert ([file.name for file in folder.iterdir()], set(site.rglob("*"))) == (["out"], installed)
     assert {file.relative_to(home).parts[0] for file in home.rglob("*") if file.is_file()} == {
         ".cache"
     }

@@ -24,7 +24,8 @@ class Page(HTMLParser):
         attributes = dict(attributes)
         self.tags.add(tag)
         self.sources += [attributes[name] for name in ("src", "href") if name in attributes]
-        self.rows += [attributes.get("class")] * (tag == "tr")
+        if tag == "tr":
+            self.rows.append(attributes.get("class"))
 
     def handle_data(self, data):
         self.text += re.sub(r"\s+", " ", data)
@@ -46,7 +47,7 @@ def test_the_page_holds_everything_and_needs_nothing(command, launched, tmp_path
     assert (launched, "script" in shown.tags, "<script>a & b" in shown.text) == ([], False, True)
     assert all(source.startswith(("data:image/", "#")) for source in shown.sources)
     assert [
-        sum(one.startswith(f"data:image/{kind}") for one in shown.sources)
+        sum(source.startswith(f"data:image/{kind}") for source in shown.sources)
         for kind in ("png", "jpeg")
     ] == [8, 4]
     assert shown.rows[1:10] == ["published", "absent", "absent"] * 2 + [
@@ -102,6 +103,6 @@ def test_tensorboard_gets_the_logged_losses(command):
         command("train --profile smoke --row 1c --tensorboard --json").json["weights"]
     ).parent
     drawn = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss/rpn_class")
-    assert [one.value for one in drawn] == pytest.approx(
+    assert [event.value for event in drawn] == pytest.approx(
         [entry["losses"]["rpn_class"] for entry in read_log(run)]
     )

@@ -39,7 +39,7 @@ def test_every_stage_agrees(row, recipe, launched):
     stages = {"faster": RPN | ROI, "fast": ROI, "rpn": RPN | {"proposals", "training proposals"}}[
         recipe_of(row).task
     ]
-    assert {one.stage for one in result.differences} >= TRUNK | stages
+    assert {difference.stage for difference in result.differences} >= TRUNK | stages
 
 
 @pytest.mark.parametrize(
@@ -78,9 +78,13 @@ def test_real_images_and_imagenet_weights(row, recipe, launched, real_data):
 def test_the_32_bit_kernels_that_training_uses_agree_too(row, launched):
     [result] = check_parity(Request(profile="smoke"), [row], precision="fp32")
     # Near ties rank differently in 32 bits, and an update is lost in the rounding of its weight.
-    checked = [one for one in result.differences if one.stage not in {*BOX_SETS, "weights"}]
+    checked = [
+        difference
+        for difference in result.differences
+        if difference.stage not in {*BOX_SETS, "weights"}
+    ]
     assert {spec.precision for spec in launched} == {"fp32"}
-    assert [one for one in checked if not one.passed] == []
+    assert [difference for difference in checked if not difference.passed] == []
 
 
 def shift_anchors(monkeypatch):
@@ -152,7 +156,9 @@ def test_a_planted_fault_is_named_by_its_stage(plant, stage, command, monkeypatc
 
 def test_rows_that_mmdetection_cannot_express_say_so(command):
     results = command("parity --profile smoke --rows head-per-level,image-relative,b --json").json
-    assert [(one["row"], bool(one["skipped"]), bool(one["stages"])) for one in results] == [
+    assert [
+        (result["row"], bool(result["skipped"]), bool(result["stages"])) for result in results
+    ] == [
         ("head-per-level", True, False),
         ("image-relative", True, False),
         ("1b", False, True),
@@ -163,7 +169,7 @@ def test_rows_that_mmdetection_cannot_express_say_so(command):
     "theirs", [{}, {"C2/0": torch.ones(3)}, {"C2/0": torch.tensor([1, torch.nan])}]
 )
 def test_missing_misshapen_and_undefined_values_never_pass(theirs):
-    assert [one.passed for one in compare({"C2/0": torch.ones(2)}, theirs)] == [False]
+    assert [difference.passed for difference in compare({"C2/0": torch.ones(2)}, theirs)] == [False]
 
 
 def test_roi_levels_follow_the_paper():

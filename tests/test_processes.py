@@ -1,6 +1,7 @@
 """What only real processes show: signals, locks and imports."""
 
 import json
+import multiprocessing
 import shutil
 import signal
 import subprocess
@@ -49,7 +50,9 @@ def test_a_signal_saves_the_step_and_two_commands_then_finish_one_run(stop, tmp_
     assert (first.returncode, "Traceback" in message) == (130, False)
     assert load_model(folder / "checkpoint.safetensors")[1].step == len(done) < 300
 
-    results = [json.loads(one.communicate()[0]) for one in [start(tmp_path), start(tmp_path)]]
+    results = [
+        json.loads(process.communicate()[0]) for process in [start(tmp_path), start(tmp_path)]
+    ]
     assert results[0] == results[1]
     assert read_log(folder)[: len(done)] == done
     assert [entry["step"] for entry in read_log(folder)] == list(range(1, 301))
@@ -114,6 +117,7 @@ def test_loader_processes_give_the_run_that_no_loader_process_gives(impl, comman
     train = f"train --profile smoke --row 2c --json --impl {impl}"
     alone = command(train, "--out alone").json
     monkeypatch.setattr(Device, "loader_workers", 2)
+    multiprocessing.set_start_method("forkserver", force=True)  # MMEngine has set another
     with_workers = command(train, "--out workers").json
     weights = [load_model(run["weights"])[1].weights for run in (alone, with_workers)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -26,7 +26,8 @@ from repro.runs.planner import Planner
 from repro.runs.record import read_log, read_record
 from repro.settings.request import Request
 
-TRAIN = "-m repro train --profile smoke --recipe paper --device cpu --json --data data --set input.val_images=null"
+TRAIN = "-m repro train --profile smoke --recipe paper --device cpu --json --data data"
+TRAIN += " --set input.val_images=null"
 SLOW = pytest.mark.slow
 
 
@@ -93,7 +94,7 @@ def test_any_number_of_ranks_gives_the_run_of_one(impl, row, batch, nproc, comma
 
 @pytest.mark.parametrize("nproc", [2, pytest.param(8, marks=SLOW)])
 def test_a_rank_that_sees_only_empty_images(nproc, tmp_path):
-    """The commands leave such images out of training, so this gives the workers a split that has them."""
+    """Commands leave such images out of training, so this gives the workers its own split."""
     settings = ["train.batch=16", "train.steps=3", "input.val_images=null", "roi.score_floor=0"]
     planner = Planner(
         Request(data=tmp_path / "data", profile="smoke", overrides=settings, out=tmp_path),
@@ -120,7 +121,8 @@ def test_a_rank_that_sees_only_empty_images(nproc, tmp_path):
     assert_same_run(*runs)
 
 
-# A gloo thread that frees a tensor while Python shuts down aborts the process. That is rare, so this makes it certain.
+# A gloo thread that frees a tensor while Python shuts down aborts the process. That is rare, so
+# this makes it certain.
 ABORT_IF_GLOO_OUTLIVES_PYTHON = """
 import os, sys
 
@@ -140,7 +142,8 @@ def test_two_torchrun_nodes(row, command, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --local-addr 127.0.0.1 --rdzv-backend c10d"
+    torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --local-addr 127.0.0.1"
+    torchrun += " --rdzv-backend c10d"
     flags = f"--row {row} --set train.batch=4 --set roi.score_floor=0"
     nodes = [
         start(tmp_path, flags, before=f"{torchrun} --rdzv-endpoint 127.0.0.1:{port}")
@@ -160,7 +163,7 @@ def test_a_run_on_two_ranks_ends_with_the_cause_and_leaves_no_process(how, tmp_p
     run = wait_for_steps(tmp_path, process)
     family = psutil.Process(process.pid).children(recursive=True)
     if how == "a rank is killed":
-        next(one for one in family if one.environ().get("RANK") == "1").kill()
+        next(member for member in family if member.environ().get("RANK") == "1").kill()
         assert "rank 1: The worker was ended by SIGKILL" in process.communicate()[1]
         assert (process.returncode, read_record(run).status) == (1, "failed")
     else:
@@ -200,7 +203,8 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(command, monkeypatch, tmp_pa
 @SLOW
 @pytest.mark.parametrize(("impl", "kills"), [("repro", 20), ("mmdet", 3)])
 def test_killed_at_random_moments_a_run_ends_with_the_very_same_weights(impl, kills, tmp_path):
-    flags = f"--row joint --impl {impl} --set train.steps={15 * kills} --set roi.score_floor=0 --checkpoint-seconds 0"
+    flags = f"--row joint --impl {impl} --set train.steps={15 * kills} --set roi.score_floor=0"
+    flags += " --checkpoint-seconds 0"
     rng, reached = random.Random(0), 0
     for _ in range(kills):
         process = start(tmp_path, flags, "--out out")

@@ -57,7 +57,7 @@ def test_1x_is_mmdetections_stock_config(row, stock_file):
     )
     model = model_config(recipe, 80)
 
-    # We spell out some defaults, and the job supplies the ImageNet weights that the stock config names.
+    # We spell out some defaults, and the run spec supplies the ImageNet weights.
     assert model["backbone"].pop("base_channels") == 64
     assert (model["backbone"].pop("strides"), model["backbone"].pop("dilations")) == (
         (1, 2, 2, 2),

@@ -141,7 +141,8 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
 
 @pytest.mark.parametrize("impl", ["repro", "mmdet"])
 def test_an_interrupted_run_resumes_to_the_very_same_weights(impl, command, monkeypatch):
-    train = f"train --profile smoke --set train.steps=6 --set train.batch=4 --set train.warmup_steps=5 --impl {impl}"
+    train = f"train --profile smoke --impl {impl} --set train.steps=6 --set train.batch=4"
+    train += " --set train.warmup_steps=5"
     undisturbed = command(train, "--json --out a").json
     stop_after(2, monkeypatch)
     assert command(train, "--out b").status == 130

@@ -25,12 +25,12 @@ def test_train_evaluate_predict_and_score_tell_one_story(row, command, tmp_path)
     assert command("evaluate --data data --impl mmdet --out theirs", *model).status == 0
     assert command("predict --out found --min-score 0", *model, data / "val2017").status == 0
 
-    # Stored proposals are rounded and `predict`'s are not, which may swap a pair of nearly equal scores.
+    # Stored proposals are rounded and `predict`'s are not, which may swap nearly equal scores.
     assert share_alike(tmp_path / "ours/results.json", tmp_path / "theirs/results.json") > 0.98
     assert share_alike(tmp_path / "ours/results.json", tmp_path / "found/results.json") > 0.98
     files = data / "annotations/instances_val2017.json", tmp_path / "ours/results.json"
     assert (
-        command("score --json", *files, "--proposals" * (row == "1c")).json.items()
+        command("score --json", *files, "--proposals" if row == "1c" else "").json.items()
         <= trained.items()
     )
     drawn, original = (
@@ -48,10 +48,12 @@ def test_predict_takes_any_folder_and_never_its_own_pictures(command, tmp_path):
 
     for _ in range(2):
         results = command("predict", weights, "photos --out photos --json").json
-        assert {(one["image_id"], one["file_name"]) for one in results} == {("trip/café.JPG",) * 2}
+        assert {(result["image_id"], result["file_name"]) for result in results} == {
+            ("trip/café.JPG",) * 2
+        }
     assert results == json.loads((tmp_path / "photos/results.json").read_text())
     assert all(
-        x + w <= 300.01 and y + h <= 20.01 for x, y, w, h in (one["bbox"] for one in results)
+        x + w <= 300.01 and y + h <= 20.01 for x, y, w, h in (result["bbox"] for result in results)
     )
 
     shutil.copy(tmp_path / "photos/notes.txt", tmp_path / "photos/broken.png")

@@ -1,6 +1,7 @@
-"""Files written by released versions. They are never regenerated: a change of format needs a migration."""
+"""Files written by released versions. They are never regenerated: a format needs a migration."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,12 @@ def test_a_gate_reference_of_format_1_is_still_checked_against(command):
 def test_a_finding_of_format_1_opens_whole():
     file = RUN.parent / "format-1.finding.json"
     assert read_finding(file).model_dump(mode="json") == json.loads(file.read_text())
+
+
+def test_a_reference_of_format_1_still_knows_the_users_data(command, tmp_path):
+    """It has another kind of fingerprint, and its model's task has another name."""
+    shutil.copytree(RUN.parent / "gate-1-own-data", tmp_path, dirs_exist_ok=True)
+    assert command("gate check gate.json --json").json["verdict"] == "pass"
+    assert load_model(tmp_path / "gate.safetensors")[0].recipe.task == "faster"
+    shutil.copy(tmp_path / "data/train2017/1.png", tmp_path / "data/train2017/2.png")
+    assert "data is not the reference's" in command("gate check gate.json").err

@@ -24,7 +24,7 @@ SMOKE = "throughput --profile smoke --shape 64x96 --steps 1 --json --out out"
 
 def test_implementations_take_turns(command, launched, tmp_path):
     speeds = command(SMOKE, "--repeats 2").json
-    assert [(one["impl"], one["precision"]) for one in speeds] == [
+    assert [(speed["impl"], speed["precision"]) for speed in speeds] == [
         (impl, "fp32") for impl in ("repro", "mmdet-stock", "mmdet-tuned")
     ]
     assert [(spec.impl, spec.variant) for spec in launched] == [
@@ -32,7 +32,7 @@ def test_implementations_take_turns(command, launched, tmp_path):
         ("mmdet", "stock"),
         ("mmdet", "tuned"),
     ] * 2
-    assert all(0 < one["images_per_s"] < one["model_only_images_per_s"] for one in speeds)
+    assert all(0 < speed["images_per_s"] < speed["model_only_images_per_s"] for speed in speeds)
     assert speeds[1]["flops_per_image"] == speeds[2]["flops_per_image"] > 1e6
     assert "projected to 8" in next(tmp_path.glob("out/*.md")).read_text()
     # The report lists these sentences together, so each must say what was timed.
@@ -53,7 +53,7 @@ def test_implementations_take_turns(command, launched, tmp_path):
 )
 def test_every_task_and_mode(flags, command):
     speeds = command(SMOKE, "--repeats 1 --impl repro,mmdet-tuned", flags).json
-    assert all(one["images_per_s"] > 0 and one["peak_memory_bytes"] > 1e8 for one in speeds)
+    assert all(speed["images_per_s"] > 0 and speed["peak_memory_bytes"] > 1e8 for speed in speeds)
 
 
 @pytest.mark.parametrize("mode", ["", "--inference"])
@@ -69,7 +69,7 @@ def test_torchvision_joins_where_it_applies(mode, command):
 
 
 def make_up_timings(monkeypatch, seconds, peaks):
-    """Nothing runs: each step takes `seconds` for 50 FLOP. Returns the list that gathers the specs."""
+    """Nothing runs: each step takes `seconds` for 50 FLOP. Returns the list of specs."""
     specs, peaks = [], iter(peaks)
 
     def launch(launches):
@@ -89,7 +89,7 @@ def make_up_timings(monkeypatch, seconds, peaks):
 def test_a_disturbed_probe_of_the_peak_inflates_no_share(command, monkeypatch):
     make_up_timings(monkeypatch, seconds=1, peaks=[100, 20])
     speeds = command(SMOKE, "--repeats 1 --impl repro,mmdet-tuned").json
-    assert [one["share_of_peak"] for one in speeds] == [0.5, 0.5]
+    assert [speed["share_of_peak"] for speed in speeds] == [0.5, 0.5]
 
 
 def test_the_clock_tells_loading_from_the_rest(monkeypatch):

@@ -1,6 +1,6 @@
-"""Compiles mmcv's own operators for the installed PyTorch: `python -m baselines.mmdetection.build_operators`.
+"""Compiles mmcv's own operators: `python -m baselines.mmdetection.build_operators`.
 
-Only the compiled library is kept, in the user's cache, so the environment's `mmcv-lite` stays as it is.
+Only the compiled library is kept, in the user's cache, so the installed `mmcv-lite` stays as it is.
 """
 
 import os

@@ -71,7 +71,7 @@ def iterations_per_step(recipe: Recipe, ranks: int) -> int:
 
 
 def optimiser_config(recipe: Recipe, ranks: int = 1) -> Config:
-    """MMEngine counts iterations of `images_per_loss` images; a step is several, with gradients accumulated."""
+    """MMEngine's iteration is one group of images. A step accumulates the gradients of several."""
     train, per_step = recipe.train, iterations_per_step(recipe, ranks)
     decay = {
         "type": "MultiStepLR",

@@ -1,4 +1,4 @@
-"""Feeds MMDetection's own pipeline the cleaned split, in the planned order, with the planned flips and canvas."""
+"""Feeds MMDetection's own pipeline the cleaned split, with the planned order, flips and canvas."""
 
 from baselines.mmdetection import operators  # noqa: F401  # isort: skip  (must come before mmdet)
 
@@ -62,7 +62,7 @@ class StoredSplit(BaseDetDataset):
 
 @DATA_SAMPLERS.register_module()
 class PlannedSampler:
-    """This rank's groups. Where the ranks do not divide a step's groups, some repeat one, which gets no weight."""
+    """This rank's groups. Where ranks do not divide a step's groups, some repeat one unweighted."""
 
     def __init__(self, dataset: StoredSplit, seed: int, recipe: str, first_step: int = 0) -> None:
         self.recipe = Recipe.model_validate_json(recipe)
@@ -111,7 +111,7 @@ class PlannedFlip(RandomFlip):
 
 @MODELS.register_module()
 class CanvasPreprocessor(DetDataPreprocessor):
-    """Pads on to the canvas. Each image's `pad_shape`, within which anchors are sampled, stays its own."""
+    """Pads on to the canvas. Anchors are still sampled within each image's own `pad_shape`."""
 
     dtype = torch.float32
     memory_format = torch.contiguous_format

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 @MODELS.register_module()
 class AblatedFPN(FPN):
-    """The FPN without its top-down path, its laterals or some outputs, or frozen. Index 0 is level 2."""
+    """The FPN without its top-down path, laterals or some outputs, or frozen. Index 0 is P2."""
 
     def __init__(
         self,

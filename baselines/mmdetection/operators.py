@@ -1,7 +1,7 @@
 """Lets MMDetection run without mmcv's compiled operators. Import this before `mmdet`.
 
-These models call two of them, NMS and RoIAlign, and torchvision has both. Compiled ones are used if the
-installed mmcv has them, or after `load_compiled`.
+These models call two of them, NMS and RoIAlign, and torchvision has both. Compiled ones serve if
+the installed mmcv has them, or after `load_compiled`.
 """
 
 import pkgutil
@@ -45,7 +45,7 @@ if not COMPILED:
 
 
 def load_compiled(library: Path) -> None:
-    """mmcv looks an operator up each time it is called, so the stand-ins can be replaced at any time."""
+    """mmcv looks an operator up at each call, so the stand-ins can be replaced at any time."""
     spec = util.spec_from_file_location("mmcv_compiled._ext", library)
     assert spec is not None
     assert spec.loader is not None

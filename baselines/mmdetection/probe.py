@@ -94,7 +94,7 @@ class Probe:
         _after(extractor, "forward", record_pooled)
 
     def _replay_samples(self, sampler: Any, stage: str, counted_by: str) -> None:
-        """Only the dice are replaced: candidates and quotas stay MMDetection's, so a wrong sample still shows."""
+        """Only the random choice is replaced, so wrong candidates or quotas still show."""
 
         def choose(candidates: Tensor, count: int) -> Tensor:
             wanted = self.replay[f"{stage}/{self.seen[counted_by]}"].to(candidates.device)

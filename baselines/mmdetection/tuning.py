@@ -34,14 +34,14 @@ def tune(model: Any, spec: RunSpec) -> None:
 
 
 def _fold_batch_norm(backbone: Any) -> None:
-    """MMEngine's own `efficient_conv_bn_eval`, stage by stage, so that each stage's output can still be watched."""
+    """MMEngine's `efficient_conv_bn_eval`, by stage, so that each output can still be watched."""
     turn_on_efficient_conv_bn_eval(backbone, backbone.res_layers)
     backbone.conv1.forward = partial(efficient_conv_bn_eval_forward, backbone.norm1, backbone.conv1)
     backbone.norm1.forward = lambda folded: folded
 
 
 def _compile_layers(model: Any, recipe: Recipe, device: Device) -> None:
-    """The parts with fixed shapes. Matching, sampling and proposals follow the data, and break a graph constantly."""
+    """The parts with fixed shapes. Matching, sampling and proposals would break every graph."""
     model.extract_feat = device.compile(model.extract_feat)
     if recipe.has_rpn:
         head = model.rpn_head if recipe.has_roi_head else model.bbox_head
@@ -49,7 +49,7 @@ def _compile_layers(model: Any, recipe: Recipe, device: Device) -> None:
 
 
 def _mix_precision(model: Any, recipe: Recipe, device: Device) -> None:
-    """Autocast the layers alone. Around the whole step it would reach the box operators, which fail on it."""
+    """Autocast the layers alone. The box operators would fail under it."""
 
     def wrap(function: Callable[..., Any], widen: bool) -> Callable[..., Any]:
         def mixed(*arguments: Any) -> Any:

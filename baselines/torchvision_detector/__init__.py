@@ -1,1 +1,1 @@
-"""torchvision's Faster R-CNN. It keeps its own conventions, so it is only timed, never compared for accuracy."""
+"""torchvision's Faster R-CNN. It keeps its own conventions, so it is timed and never scored."""

@@ -58,7 +58,7 @@ def load_model(path: Path) -> tuple[ModelCard, State]:
 def check_fit(
     weights: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], origin: Path
 ) -> None:
-    """Refuse weights that do not fill a model exactly. Loading what fits would give a silently worse one."""
+    """Refuse weights that do not fill a model exactly. Loading what fits would give a worse one."""
     faults = {
         "missing": [name for name in shapes if name not in weights],
         "unexpected": [name for name in weights if name not in shapes],

@@ -1,4 +1,4 @@
-"""The processes that share a run, one per device. Everything here also works for a process that is alone."""
+"""The processes that share a run, one per device. All this also works for a single process."""
 
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
@@ -36,12 +36,12 @@ def own_share(total: int) -> range:
     return range(rank(), total, count())
 
 
-def joined[Item](own: Iterator[Item], total: int) -> Iterator[Item]:
+def joined[Item](share: Iterator[Item], total: int) -> Iterator[Item]:
     """All `total` items in order, on every rank, from the items of each rank's `own_share`."""
     if count() == 1:
-        yield from own
+        yield from share
         return
     for _ in range(0, total, _ITEMS_PER_ROUND * count()):
         shares: list[Any] = [None] * count()
-        dist.all_gather_object(shares, list(islice(own, _ITEMS_PER_ROUND)))
+        dist.all_gather_object(shares, list(islice(share, _ITEMS_PER_ROUND)))
         yield from (item for item in chain.from_iterable(zip_longest(*shares)) if item is not None)

@@ -1,5 +1,8 @@
-"""The weights that a run starts from. They depend on the seed and on each tensor's name and shape alone, so
-every implementation starts from the same ones."""
+"""The weights that a run starts from.
+
+They depend on the seed and on each tensor's name and shape alone, so every implementation starts
+from the same ones.
+"""
 
 import math
 import re
@@ -24,7 +27,7 @@ def starting_weights(
     imagenet: Path | None,
     earlier_model: Path | None = None,
 ) -> dict[str, Tensor]:
-    """Each tensor comes from the earlier model if that has it, else from ImageNet, else from the seed."""
+    """Each tensor is the earlier model's if that has it, or else ImageNet's, or else drawn."""
     given = _from_imagenet(imagenet, shapes) if imagenet else {}
     if earlier_model:
         inherited = {

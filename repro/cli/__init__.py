@@ -1,4 +1,4 @@
-"""Thin commands: parse, call a harness, print. Harnesses are imported lazily, so that `--help` is quick."""
+"""Thin commands: parse, call a harness, print. Lazy imports keep `--help` quick."""
 
 import gc
 import signal
@@ -46,7 +46,8 @@ def main() -> None:
     except ImportError as error:
         if "libGL" not in str(error):
             raise
-        fix = "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
+        fix = "pip uninstall -y opencv-python && "
+        fix += "pip install --force-reinstall --no-deps opencv-python-headless"
         print(
             f"Error: the desktop build of OpenCV cannot load on this machine. Run: {fix}",
             file=sys.stderr,

@@ -55,7 +55,7 @@ def reproduce(
 @app.command()
 @with_flags(*flags.DATA, *flags.SETTINGS, "device", "out", profile="demo")
 def parity(request: Request, rows: Rows = "1c,2c,joint", as_json: Json = False) -> None:
-    """Compare both implementations stage by stage, and name the first that differs. --rows all takes every row."""
+    """Name the first stage at which the implementations differ. --rows all takes every row."""
 
     finding = parity_harness.report(
         request, parity_harness.choose_rows(request.catalog(), comma_list(rows))
@@ -76,7 +76,7 @@ def throughput(
     ] = "",
     as_json: Json = False,
 ) -> None:
-    """The speed of each implementation from one interleaved run, and the hours that the schedule would take."""
+    """Each implementation's speed in one interleaved run, and the hours for the schedule."""
 
     conclude(throughput_harness.measure(request, workload, comma_list(impl)), as_json)
 
@@ -88,7 +88,7 @@ def report(
     ],
     as_json: Json = False,
 ) -> None:
-    """One HTML page from stored runs alone, with no training and no network. Tables and plots go to DIR/report."""
+    """One HTML page from stored runs alone. Tables and plots go to DIR/report."""
 
     page = write_report(folder).resolve()
     print_json({"report": str(page)}) if as_json else print(page)

@@ -1,5 +1,8 @@
-"""Which images each training step sees. It depends on the seed and the step alone, so it is the same for
-every implementation and number of workers, and a resumed run starts at once."""
+"""Which images each training step sees.
+
+That depends on the seed and the step alone, so it is the same for every implementation and number
+of workers, and a resumed run starts at once.
+"""
 
 from typing import NamedTuple
 
@@ -28,7 +31,7 @@ def prediction_view(split: Split, image: int, settings: Input) -> View:
 
 
 class Plan:
-    """Wide and tall images form two endless shuffled queues; steps draw on each in proportion to its length."""
+    """Wide and tall images form two endless shuffled queues, drawn on by their lengths."""
 
     def __init__(self, split: Split, recipe: Recipe, seed: int) -> None:
         self.sizes, self.recipe, self.seed = split.sizes, recipe, seed

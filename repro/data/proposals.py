@@ -1,6 +1,7 @@
 """Stored proposals: a memory-mapped .npy of [images, proposals, 4] corners, best first.
 
-Each corner is 16 bits of its image's width or height: 0.01 px on a COCO image, and 1.9 GB for train2017.
+Each corner is 16 bits of its image's width or height. That is 0.01 px on a COCO image, and 1.9 GB
+for train2017.
 """
 
 from collections.abc import Iterable
@@ -32,7 +33,7 @@ def read_proposals(path: Path, split: Split, image: int, count: int) -> Array:
 
 
 def scattered_boxes(split: Split, image: int, count: int) -> Array:
-    """[count, 4] Stand-ins for a trained RPN's proposals: from close copies of the objects to anywhere."""
+    """[count, 4] Stand-ins for an RPN's proposals: from close copies of the objects to anywhere."""
     rng, frame = np.random.default_rng(image), np.tile(split.sizes[image, ::-1], 2)
     objects = np.vstack([split.objects(image)[0], [0, 0, *frame[:2]]])
     boxes = objects[rng.integers(len(objects), size=count)]

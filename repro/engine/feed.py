@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise
 from typing import Any
 
+import cv2
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -23,6 +24,7 @@ def feed(batches: Batches, order: Iterable[list[View]], clock: Clock) -> Iterato
         collate_fn=list,
         num_workers=device.loader_workers,
         pin_memory=device.is_cuda,
+        worker_init_fn=_use_one_thread,
     )
     return clock.loading(_copied_ahead(loader, device.name) if device.is_cuda else loader)
 
@@ -30,6 +32,10 @@ def feed(batches: Batches, order: Iterable[list[View]], clock: Clock) -> Iterato
 def on_device(value: Any, device: str) -> Any:
     """`value` with every tensor inside it on `device`."""
     return _each_tensor(value, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def _use_one_thread(_: int) -> None:
+    cv2.setNumThreads(1)  # or every loader process would start a thread for each core
 
 
 def _copied_ahead(loader: Iterable[list[Batch]], device: str) -> Iterator[list[Batch]]:

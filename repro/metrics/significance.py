@@ -25,7 +25,7 @@ class Change(NamedTuple):
     more_seeds: int | None = None  # that would probably settle an inconclusive verdict
 
     def verdict(self, margin: float) -> Verdict:
-        """Passes if a drop of `margin` is ruled out. Fails if some drop is certain and it seems to be that large."""
+        """Passes if a drop of `margin` is ruled out. Fails if a certain drop seems that large."""
         if not all(map(math.isfinite, self[:3])):
             return "fail"
         if self.low > -margin:
@@ -34,7 +34,7 @@ class Change(NamedTuple):
 
 
 def paired_change(old: Sequence[float], new: Sequence[float], margin: float) -> Change:
-    """From the scores of two or more seeds that both sides ran, by Student's t."""
+    """From the scores of two or more seeds, before and after, by Student's t."""
     differences = np.subtract(new, old)
     mean, deviation = float(differences.mean()), float(differences.std(ddof=1))
     seeds = np.arange(len(differences), len(differences) + _MOST_SEEDS)

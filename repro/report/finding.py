@@ -1,4 +1,4 @@
-"""What a harness other than `reproduce` found, stored so that `report` can show it without knowing its kind."""
+"""What a harness other than `reproduce` found, stored so that `report` can show any kind alike."""
 
 import sys
 from collections.abc import Mapping

@@ -96,7 +96,7 @@ def _scores(comparison: Comparison) -> Figure:
             frame.astype({metric: float}), x=metric, y="row", errorbar="sd", ax=axes, **options
         )
         for bar in (bar for bars in axes.containers for bar in bars):
-            # In a column beside the panel, where neither a short bar nor an error bar hides the number.
+            # In a column beside the panel, where no short bar or error bar hides the number.
             place = {
                 "transform": axes.get_yaxis_transform(),
                 "va": "center",

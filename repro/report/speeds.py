@@ -12,7 +12,7 @@ from repro.report.grid import Grid
 lazy from repro.report.style import panels, styled
 
 PAPER_GPUS = 8
-# Lin et al., sections 5.1 and 5.2: "about 8 hours" and "about 10 hours" on 8 GPUs of a model that they do not name.
+# Lin et al., sections 5.1 and 5.2, on 8 GPUs of a model that they do not name.
 REPORTED_HOURS = {"rpn": 8.0, "fast": 10.0}
 
 
@@ -92,7 +92,8 @@ def speed_table(title: str, speeds: Sequence[Speed], notes: Sequence[str]) -> Gr
     ]
     peak = speeds[0].peak_flops_per_s / 1e12
     key = (
-        "Model only leaves out the wait for the loader. GFLOP counts an image's convolutions and matrix products as "
+        "Model only leaves out the wait for the loader. "
+        "GFLOP counts an image's convolutions and matrix products as "
         f"they were run; the measured peak is {peak:.2f} TFLOP/s."
     )
     return Grid(title, header, [lines], [*notes, key], range(1, len(header)))
@@ -110,7 +111,8 @@ def hours_table(
         for line, speed in zip(lines, speeds, strict=True):
             line.append(_hours(speed.hours(images) * devices / PAPER_GPUS))
         notes.append(
-            f"The projection assumes {PAPER_GPUS} such devices, each as fast as here, and that reducing gradients "
+            f"The projection assumes {PAPER_GPUS} such devices, each as fast as here, "
+            "and that reducing gradients "
             "and sharing the loader's cores cost nothing more. It gets no verdict."
         )
     if reported:

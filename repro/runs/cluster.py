@@ -1,5 +1,8 @@
-"""A command that torchrun has started on several machines. The first rank does what the command says. The others
-only start a worker whenever it does, so no collective call is pending while it scores and plots."""
+"""A command that torchrun has started on several machines.
+
+The first rank does what the command says. The others only start a worker whenever it does, so no
+collective call is pending while it scores and plots.
+"""
 
 import os
 from datetime import timedelta

@@ -19,7 +19,8 @@ def choose_device(name: str, local_ranks: int = 1) -> str:
         raise InputError(f"There is no device {name}: PyTorch sees {gpus} GPUs.")
     if gpus and local_ranks > 1 and (index or local_ranks > gpus):
         raise InputError(
-            f"{local_ranks} ranks need the first {local_ranks} GPUs, with no --device cuda:N, and PyTorch sees {gpus}. "
+            f"{local_ranks} ranks need the first {local_ranks} GPUs, with no --device cuda:N, "
+            f"and PyTorch sees {gpus}. "
             "CUDA_VISIBLE_DEVICES chooses among them."
         )
     if name == "auto":

@@ -26,6 +26,7 @@ def backbone_file(settings: Backbone) -> Path | None:
         Exception
     ) as error:  # the hub's client passes on the errors of whichever HTTP library it uses
         raise InputError(
-            f"Cannot download {where[0]} from huggingface.co ({type(error).__name__}). To use a local copy: "
+            f"Cannot download {where[0]} from huggingface.co ({type(error).__name__}). "
+            "To use a local copy: "
             "--set backbone.weights=FILE --set backbone.style=torchvision"
         ) from error

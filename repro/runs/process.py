@@ -13,8 +13,9 @@ from repro.runs.progress import messages
 
 Process = subprocess.Popen[str]
 
-# By default glibc gives each large tensor back to the kernel, and faults it in again on the next step. These
-# keep it instead, in huge pages, and switch off the small-block caches that would fragment what is kept.
+# By default glibc gives each large tensor back to the kernel, and faults it in again on the next
+# step. These keep it instead, in huge pages, and switch off the small-block caches that would
+# fragment what is kept.
 _MALLOC = ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
 _KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
 

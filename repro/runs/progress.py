@@ -11,7 +11,7 @@ messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft
 
 @contextmanager
 def progress_bar(first: str) -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function of a description, how much is done, and the total. A new description starts a new bar."""
+    """Yields a function of a description, how much is done, and the total."""
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

@@ -28,7 +28,7 @@ def _current_task_name(task: object) -> object:
 Task = Annotated[Literal["rpn", "fast", "faster"], BeforeValidator(_current_task_name)]
 
 TOP_LEVEL = 5  # the backbone's last; level 6 is every second cell of it
-# Mean and deviation of the pixels that each family of ImageNet weights was trained on, in its own order.
+# Mean and deviation of the pixels that each family of ImageNet weights was trained on.
 PIXEL_STATISTICS = {
     "torchvision": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),  # RGB
     "msra": ((103.53, 116.28, 123.675), (1.0, 1.0, 1.0)),  # BGR
