@@ -1,7 +1,7 @@
 """Failures that reach the user as a message and an exit status, with no traceback."""
 
-import difflib
 from collections.abc import Iterable, Sequence
+lazy import difflib
 
 
 class ReproError(Exception):

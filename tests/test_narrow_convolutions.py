@@ -17,7 +17,7 @@ def test_a_narrow_backbone_trains_as_it_does_without_onednn(command, monkeypatch
     held_to_avx2 = subprocess.check_output(
         [sys.executable, "-m", "repro", *flags.split(), "--out=avx2"],
         cwd=tmp_path,
-        env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "OMP_NUM_THREADS": "2"},
+        env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"},
         timeout=300,  # the fault can also hang
     )
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)

@@ -1,5 +1,6 @@
 """Thin commands: parse, call a harness, print. Lazy imports keep `--help` quick."""
 
+import atexit
 import gc
 import signal
 import sys
@@ -25,9 +26,9 @@ for name, group in {"anchors": anchors, "gate": gate, "data": data}.items():
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGTERM, signal.default_int_handler
-    )  # a scheduler's stop is as orderly as Ctrl-C
+    # A scheduler's stop is as orderly as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    atexit.register(_skip_the_last_collection)
     gc.set_threshold(200_000)  # a command makes many objects and few cycles
     try:
         if cluster.size() == 1:
@@ -53,3 +54,9 @@ def main() -> None:
             file=sys.stderr,
         )
         sys.exit(2)
+
+
+def _skip_the_last_collection() -> None:
+    """It is of no use at exit, except that Triton would report all that is left as leaked."""
+    if "triton" not in sys.modules:
+        gc.freeze()

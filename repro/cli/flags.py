@@ -1,11 +1,11 @@
 """Gives a command the flags that `repro.settings.request` declares, and prints its answer."""
 
 import inspect
-import json
 from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
 from functools import wraps
 from typing import Annotated, Any
+lazy import json
 
 from typer import Context, Exit, Option
 

@@ -5,9 +5,9 @@ collective call is pending while it scores and plots.
 """
 
 import os
-from datetime import timedelta
 from functools import cache
 from typing import Any
+lazy from datetime import timedelta
 
 lazy import torch.distributed as dist
 lazy from torch.distributed.rendezvous import rendezvous

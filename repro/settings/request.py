@@ -12,7 +12,7 @@ from typer import Option
 lazy from repro.settings.catalog import Catalog
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class DataSource:
     """Where the data is. With nothing given, it is the generated scenes."""
 
@@ -42,7 +42,7 @@ class DataSource:
         return bool(self.data or annotations or self.train_images or self.val_images)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Request(DataSource):
     """The flags that most commands share."""
 
@@ -94,7 +94,7 @@ class Request(DataSource):
         return Catalog.load(self.recipe, profile, self.overrides, self.anchors)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Workload:
     """What `throughput` times."""
 
@@ -118,7 +118,7 @@ class Workload:
     weights: Annotated[Path | None, Option(help="Time this trained model's weights.")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class GateRules:
     """What `gate check` lets pass."""
 
