@@ -19,10 +19,15 @@ from safetensors import SafetensorError
 
 from repro.backend import checkpoint
 from repro.backend.checkpoint import load_model
+from repro.data.plan import Plan
 from repro.data.split import Detections
+from repro.runs.launcher import run_all
+from repro.runs.planner import Planner
 from repro.runs.record import read_log, read_record
+from repro.settings.request import Request
 
-TRAIN = "-m repro train --profile smoke --recipe paper --device cpu --json --data data --set input.val_images=null"
+TRAIN = "-m repro train --profile smoke --recipe paper --device cpu --json --data data"
+TRAIN += " --set input.val_images=null"
 SLOW = pytest.mark.slow
 
 
@@ -89,18 +94,13 @@ def test_any_number_of_ranks_gives_the_run_of_one(impl, row, batch, nproc, comma
 
 @pytest.mark.parametrize("nproc", [2, pytest.param(8, marks=SLOW)])
 def test_a_rank_that_sees_only_empty_images(nproc, tmp_path):
-    """The commands leave such images out of training, so this gives the workers a split that has them."""
-    from repro.data.plan import Plan
-    from repro.harness.experiment import Experiment
-    from repro.runs.launcher import Launch, launch
-    from repro.settings.request import Request
-
+    """Commands leave such images out of training, so this gives the workers its own split."""
     settings = ["train.batch=16", "train.steps=3", "input.val_images=null", "roi.score_floor=0"]
-    experiment = Experiment(
+    planner = Planner(
         Request(data=tmp_path / "data", profile="smoke", overrides=settings, out=tmp_path),
         ["joint"],
     )
-    recipe, wide = experiment.catalog.recipe("joint"), [(60, 80, [])] * 48
+    recipe, wide = planner.catalog.recipe("joint"), [(60, 80, [])] * 48
     plan = Plan(write_split(tmp_path, wide), recipe, seed=0)
     of_last_rank = {
         view.image
@@ -115,21 +115,14 @@ def test_a_rank_that_sees_only_empty_images(nproc, tmp_path):
 
     runs = []
     for ranks in (1, nproc):
-        job = experiment.job(
-            "repro",
-            "train",
-            recipe,
-            0,
-            nproc=ranks,
-            train_split=split.stored_in(tmp_path, "a"),
-            device="cpu",
-        )
-        launch([Launch("run", job, tmp_path / str(ranks))])[0].check("run")
+        spec = planner.spec("repro", "train", recipe, tmp_path / str(ranks), nproc=ranks)
+        run_all([spec.but(train_split=split.stored_in(tmp_path, "a"), device="cpu")])
         runs.append({"weights": tmp_path / str(ranks) / "weights.safetensors"})
     assert_same_run(*runs)
 
 
-# A gloo thread that frees a tensor while Python shuts down aborts the process. That is rare, so this makes it certain.
+# A gloo thread that frees a tensor while Python shuts down aborts the process. That is rare, so
+# this makes it certain.
 ABORT_IF_GLOO_OUTLIVES_PYTHON = """
 import os, sys
 
@@ -149,7 +142,8 @@ def test_two_torchrun_nodes(row, command, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --local-addr 127.0.0.1 --rdzv-backend c10d"
+    torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --local-addr 127.0.0.1"
+    torchrun += " --rdzv-backend c10d"
     flags = f"--row {row} --set train.batch=4 --set roi.score_floor=0"
     nodes = [
         start(tmp_path, flags, before=f"{torchrun} --rdzv-endpoint 127.0.0.1:{port}")
@@ -169,7 +163,7 @@ def test_a_run_on_two_ranks_ends_with_the_cause_and_leaves_no_process(how, tmp_p
     run = wait_for_steps(tmp_path, process)
     family = psutil.Process(process.pid).children(recursive=True)
     if how == "a rank is killed":
-        next(one for one in family if one.environ().get("RANK") == "1").kill()
+        next(member for member in family if member.environ().get("RANK") == "1").kill()
         assert "rank 1: The worker was ended by SIGKILL" in process.communicate()[1]
         assert (process.returncode, read_record(run).status) == (1, "failed")
     else:
@@ -209,7 +203,8 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(command, monkeypatch, tmp_pa
 @SLOW
 @pytest.mark.parametrize(("impl", "kills"), [("repro", 20), ("mmdet", 3)])
 def test_killed_at_random_moments_a_run_ends_with_the_very_same_weights(impl, kills, tmp_path):
-    flags = f"--row joint --impl {impl} --set train.steps={15 * kills} --set roi.score_floor=0 --checkpoint-seconds 0"
+    flags = f"--row joint --impl {impl} --set train.steps={15 * kills} --set roi.score_floor=0"
+    flags += " --checkpoint-seconds 0"
     rng, reached = random.Random(0), 0
     for _ in range(kills):
         process = start(tmp_path, flags, "--out out")

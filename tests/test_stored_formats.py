@@ -1,6 +1,7 @@
-"""Files written by released versions. They are never regenerated: a change of format needs a migration."""
+"""Files written by released versions. They are never regenerated: a format needs a migration."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ RUN = Path(__file__).parent / "stored" / "format-1"
 
 def test_a_run_of_format_1_opens_whole():
     record, found = read_record(RUN), Detections.load(RUN / "predictions.npz")
-    assert (record.status, record.row, record.context.data) == ("finished", "1c", "data")
+    assert (record.status, record.row, record.places[0].setup.data) == ("finished", "1c", "data")
     assert [entry["step"] for entry in read_log(RUN)] == [1, 2, 3]
     scores = summarise(Split.load(RUN / "val.npz"), found, proposals=True).scores
     assert scores == pytest.approx(record.summary.scores)
@@ -34,7 +35,7 @@ def test_a_model_of_format_1_gives_the_boxes_that_it_gave():
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    (tmp_path / "record.json").write_text('{"format": 2}')
+    (tmp_path / "record.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="newer fpn-repro"):
         read_record(tmp_path)
 
@@ -53,3 +54,12 @@ def test_a_gate_reference_of_format_1_is_still_checked_against(command):
 def test_a_finding_of_format_1_opens_whole():
     file = RUN.parent / "format-1.finding.json"
     assert read_finding(file).model_dump(mode="json") == json.loads(file.read_text())
+
+
+def test_a_reference_of_format_1_still_knows_the_users_data(command, tmp_path):
+    """It has another kind of fingerprint, and its model's task has another name."""
+    shutil.copytree(RUN.parent / "gate-1-own-data", tmp_path, dirs_exist_ok=True)
+    assert command("gate check gate.json --json").json["verdict"] == "pass"
+    assert load_model(tmp_path / "gate.safetensors")[0].recipe.task == "faster"
+    shutil.copy(tmp_path / "data/train2017/1.png", tmp_path / "data/train2017/2.png")
+    assert "data is not the reference's" in command("gate check gate.json").err
