@@ -166,7 +166,9 @@ def test_equally_good_result_files_seldom_fail(task, classes, few_resamples, tmp
 
 
 @pytest.mark.slow
-def test_every_class_of_a_real_detector_is_missed_when_lost(real_data, few_resamples, tmp_path):
+def test_every_class_of_a_real_detector_fails_when_lost_or_shifted(
+    real_data, few_resamples, tmp_path
+):
     folder = real_data / "detections/yolov8n"
     files = folder / "instances_val2017_500.json", folder / "results_640.json"
     truth, results = (json.loads(file.read_text()) for file in files)
@@ -299,22 +301,26 @@ def test_a_failure_in_training_is_broken_down_on_the_first_seed(command, tmp_pat
     assert "This breakdown is of the first seed" in result.out
 
 
-@pytest.mark.parametrize(
-    ("module", "function", "fault", "place"),
-    [
-        (rpn, "decode", lambda boxes: boxes + 1, "trunk or the RPN"),
-        (roi_head, "decode", lambda boxes: boxes + 1, "box head"),
-        (sparse_pooling, "roi_align", lambda bins: bins.transpose(1, 2), "with RoIAlign moved"),
-    ],
-    ids=["RPN", "box head", "x and y swapped in RoIAlign"],
-)
-def test_a_failure_says_where(module, function, fault, place, command, monkeypatch, tmp_path):
-    sound = getattr(module, function)
-    monkeypatch.setattr(module, function, lambda *arguments: fault(sound(*arguments)))
-    assert command("gate check --out out").status == 1
+@pytest.mark.parametrize(("module", "place"), [(rpn, "trunk or the RPN"), (roi_head, "box head")])
+def test_a_failure_says_where(module, place, command, monkeypatch, tmp_path):
+    record = "gate record gate.json --seeds 0 --set input.val_images=16 --weights"
+    assert command(record, COMMITTED.with_suffix(".safetensors")).status == 0
+    decode = module.decode
+    monkeypatch.setattr(module, "decode", lambda *arguments: decode(*arguments) + 1)
+    assert command("gate check gate.json --out out").status == 1
     page = (tmp_path / "out/gate.md").read_text(encoding="utf-8")
     for words in (place, "Code: ", "Environment: ", "AP by size", "triangle", "moved-1.jpg"):
         assert words in page
+
+
+def test_the_projects_own_check_fails_x_and_y_swapped_in_roi_align(command, monkeypatch):
+    roi_align = sparse_pooling.roi_align
+    monkeypatch.setattr(
+        sparse_pooling, "roi_align", lambda *arguments: roi_align(*arguments).transpose(1, 2)
+    )
+    result = command("gate check --json")
+    assert {check["part"] for check in failed_checks(result)} == {"with RoIAlign"}
+    assert json.loads(result.out)["breakdown"]["verdict"] == "worse"
 
 
 def test_the_projects_reference_of_format_1_is_still_checked_against(command):
