@@ -1,4 +1,4 @@
-"""MMDetection's names for weights, and ours. Shapes and layouts are the same on both sides."""
+"""MMDetection's names for weights, and ours. Shapes and layouts are the same in both."""
 
 import re
 
@@ -27,26 +27,17 @@ LOSSES = {
 
 def our_name(name: str) -> str:
     """A name with no counterpart comes back unchanged, for the caller to refuse."""
-    name = re.sub(
-        r"^bbox_head\.rpn_", "rpn_head.rpn_", name
-    )  # what the RPN-only model calls its head
-    return next(
-        (
-            ours + name.removeprefix(theirs)
-            for theirs, ours in _PREFIXES.items()
-            if name.startswith(theirs)
-        ),
-        name,
-    )
+    # A model that is only an RPN calls its head `bbox_head`.
+    name = re.sub(r"^bbox_head\.rpn_", "rpn_head.rpn_", name)
+    for theirs, ours in _PREFIXES.items():
+        if name.startswith(theirs):
+            return ours + name.removeprefix(theirs)
+    return name
 
 
 def their_name(name: str, rpn_only: bool) -> str:
-    name = next(
-        (
-            theirs + name.removeprefix(ours)
-            for theirs, ours in _PREFIXES.items()
-            if name.startswith(ours)
-        ),
-        name,
-    )
-    return name.replace("rpn_head.", "bbox_head.") if rpn_only else name
+    for theirs, ours in _PREFIXES.items():
+        if name.startswith(ours):
+            renamed = theirs + name.removeprefix(ours)
+            return renamed.replace("rpn_head.", "bbox_head.") if rpn_only else renamed
+    return name

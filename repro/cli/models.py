@@ -1,5 +1,6 @@
 """Commands about one model."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -107,15 +108,22 @@ def import_(
         Path, typer.Argument(help="A checkpoint of MMDetection's RPN or Faster R-CNN with FPN.")
     ],
     target: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
-    data: Annotated[Path | None, typer.Option(help="A data set to take category ids from.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="The data that it was trained on, for its classes.")
+    ] = None,
 ) -> None:
     """Convert MMDetection's checkpoint to a model file of ours. No code in it is run."""
-
-    model = import_weights(
-        source, target, request.recipe, request.profile or "full", request.overrides, data
-    ).recipe
-    kind = "an RPN" if model.task == "rpn" else "a detector"
-    print(f"Wrote {target}: {kind} on ResNet-{model.backbone.depth}, {model.backbone.style} style.")
+    card, assumptions = import_weights(source, target, replace(request, data=data))
+    recipe = card.recipe
+    kind = "a detector" if recipe.has_roi_head else "an RPN"
+    sizes = [size * recipe.input.object_scale for size in recipe.anchors.sizes]
+    print(
+        f"Wrote {target}: {kind} on ResNet-{recipe.backbone.depth}, {recipe.backbone.style} style, "
+        f"at short side {recipe.input.short_side}, "
+        f"with anchors of {', '.join(f'{size:g}' for size in sizes)} pixels."
+    )
+    for assumption in assumptions:
+        print(assumption, file=sys.stderr)
 
 
 @weights_app.command("export")
