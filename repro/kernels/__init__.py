@@ -1,1 +1,1 @@
-"""Faster operators. Each is the same function as the plain one, so a first reading can skip them."""
+"""Faster operators. Each is the same function as the plain one, so a first reading can skip it."""

@@ -1,4 +1,7 @@
-"""Anchors, as a few shapes repeated over regular grids. They are numbered by level, row, column and shape."""
+"""Anchors, as a few shapes repeated over regular grids.
+
+They are numbered by level, row, column and shape. A is the number of shapes in a cell.
+"""
 
 from typing import NamedTuple
 
@@ -20,62 +23,75 @@ class Places(NamedTuple):
 
 def cell_anchors(recipe: Recipe, level: int) -> Array:
     """[A, 4] The anchors of a level's first cell, ratio by ratio."""
-    settings, stride = recipe.anchors, 2**level
-    sizes, ratios = (
-        np.array(values, dtype=np.float32)
-        for values in (recipe.anchor_sizes(level), settings.ratios)
-    )
-    widths, heights = 1 / np.sqrt(ratios), np.sqrt(ratios)
+    settings = recipe.anchors
+    stride = 2**level
+    sizes = np.array(recipe.anchor_sizes(level), dtype=np.float32)
+    ratios = np.array(settings.ratios, dtype=np.float32)
+
+    # The sides of an anchor of size 1, for each ratio.
+    widths = 1 / np.sqrt(ratios)
+    heights = np.sqrt(ratios)
     if settings.convention == "caffe":  # whole pixels at the size of one cell, the width first
         widths = np.round(stride * widths).clip(min=1) / stride
         heights = np.round(stride * widths * ratios).clip(min=1) / stride
-    half = np.stack([np.outer(widths, sizes), np.outer(heights, sizes)], axis=-1).reshape(-1, 2) / 2
+
+    sides = np.stack([np.outer(widths, sizes), np.outer(heights, sizes)], axis=-1)
+    half_sides = sides.reshape(-1, 2) / 2
     if settings.convention == "torchvision":
-        half = np.round(half).clip(min=1)
+        half_sides = np.round(half_sides).clip(min=1)
     centre = np.float32(settings.offset * stride)
-    return np.hstack([centre - half, centre + half])
+    return np.hstack([centre - half_sides, centre + half_sides])
 
 
 class AnchorGrid:
-    """All anchors over an area of a given size, without listing them. The area may be part of a larger canvas."""
+    """All anchors over an area of `size`, without listing them. It may lie in a larger `canvas`."""
 
     def __init__(self, recipe: Recipe, size: Size, canvas: Size | None = None) -> None:
         self.levels = recipe.rpn.levels
-        self.first_cell = np.stack(
-            [cell_anchors(recipe, level) for level in self.levels]
-        )  # [levels, A, 4]
+        # [levels, A, 4]
+        self.first_cell = np.stack([cell_anchors(recipe, level) for level in self.levels])
         self.per_cell = self.first_cell.shape[1]
+
+        height, width = size
         strides = 2 ** np.array(self.levels)
-        self.rows, self.columns = (-(-side // strides) for side in size)
+        self.rows = _cells_over(height, strides)
+        self.columns = _cells_over(width, strides)
+        # [levels + 1] The number of each level's first anchor, then the count of all.
         self.starts = np.concatenate([[0], np.cumsum(self.rows * self.columns * self.per_cell)])
-        self.steps = np.stack(
-            [strides, strides], axis=1
-        )  # [levels, 2] from one cell to the next, as (x, y)
-        if (
-            recipe.anchors.convention == "torchvision"
-        ):  # it divides the canvas by the size of the map
-            padded = np.array(canvas or size)[::-1]
-            self.steps = padded // -(-padded // self.steps)
+
+        # [levels, 2] From one cell to the next, as (x, y).
+        self.steps = np.stack([strides, strides], axis=1)
+        if recipe.anchors.convention == "torchvision":  # it divides the canvas by the map's size
+            canvas_sides = np.array(canvas or size)[::-1]
+            self.steps = canvas_sides // _cells_over(canvas_sides, self.steps)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def places(self, index: Array) -> Places:
+        """Where the anchors with the numbers `index` [S] are."""
         level = np.searchsorted(self.starts, index, side="right") - 1
         cell, shape = np.divmod(index - self.starts[level], self.per_cell)
         row, column = np.divmod(cell, self.columns[level])
         return Places(level, row, column, shape)
 
     def index(self, places: Places) -> Array:
+        """[S] The anchors' numbers."""
         level, row, column, shape = places
         return self.starts[level] + (row * self.columns[level] + column) * self.per_cell + shape
 
     def boxes(self, places: Places) -> Array:
         """[S, 4] float32 corners."""
         level, row, column, shape = places
-        x, y = column * self.steps[:, 0][level], row * self.steps[:, 1][level]
+        x = column * self.steps[:, 0][level]
+        y = row * self.steps[:, 1][level]
         corners = self.first_cell.reshape(-1, 4).take(level * self.per_cell + shape, axis=0)
         return corners + np.stack([x, y, x, y], axis=1, dtype=np.float32)
 
     def all_boxes(self) -> Array:
         return self.boxes(self.places(np.arange(len(self))))
+
+
+def _cells_over(pixels: int | Array, strides: Array) -> Array:
+    """The quotient, rounded up."""
+    return (pixels + strides - 1) // strides

@@ -1,4 +1,7 @@
-"""Feature maps that are computed only at the cells that are read. A cell is (image, row, column)."""
+"""Feature maps that are computed only at the cells that are read.
+
+A cell is (image, row, column), and a patch is the 3x3 cells around one.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,31 +19,40 @@ class LazyMap(NamedTuple):
     compute: Callable[[Tensor], Tensor]  # from cells [U, 3] inside the map to their values [U, C]
 
     def read(self, cells: Tensor) -> Tensor:
-        """[..., C] at the cells [..., 3], and zero outside the map, where a convolution would read its padding."""
-        (height, width), (image, row, column) = self.size, cells.unbind(-1)
+        """[..., C] at the cells [..., 3]. Outside the map it is zero, as padding is."""
+        height, width = self.size
+        _, row, column = cells.unbind(-1)
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        if not eager_on_cpu(
-            cells
-        ):  # shapes must stay fixed, so a cell is computed as often as it is read
-            values = self.compute((cells * inside[..., None]).flatten(0, -2))
-            return values.unflatten(0, inside.shape) * inside[..., None]
+        if eager_on_cpu(cells):
+            return self._read_each_once(cells, inside)
 
-        numbers, position = (((image * height + row) * width + column) * inside).unique(
-            return_inverse=True
-        )
-        numbers = F.pad(numbers, (0, _slots(len(numbers)) - len(numbers)))
-        distinct = numbers // (height * width), numbers // width % height, numbers % width
-        values = F.pad(
-            self.compute(torch.stack(distinct, dim=1)), (0, 0, 0, 1)
-        )  # and a row of zeros
-        return F.embedding(position.where(inside, len(numbers)), values)
+        # Shapes must stay fixed, so a cell is computed as often as it is read.
+        values = self.compute((cells * inside[..., None]).flatten(0, -2))
+        return values.unflatten(0, inside.shape) * inside[..., None]
 
     def patches(self, cells: Tensor, spacing: int = 1) -> Tensor:
-        """[U, 3, 3, C] around the cells [U, 3] of the map that keeps one row and column in every `spacing`."""
+        """[U, 3, 3, C] around the cells [U, 3].
+
+        With a `spacing` of 2, they are those of the map that keeps every second row and column.
+        """
         image, row, column = cells[:, :, None, None].unbind(1)
         steps = torch.arange(-1, 2, device=cells.device)
-        around = image, (row + steps[:, None]) * spacing, (column + steps) * spacing
-        return self.read(torch.stack(torch.broadcast_tensors(*around), dim=-1))
+        rows = (row + steps[:, None]) * spacing
+        columns = (column + steps) * spacing
+        return self.read(torch.stack(torch.broadcast_tensors(image, rows, columns), dim=-1))
+
+    def _read_each_once(self, cells: Tensor, inside: Tensor) -> Tensor:
+        height, width = self.size
+        numbers = _cell_numbers(cells, height, width) * inside
+        distinct, positions = numbers.unique(return_inverse=True)
+        distinct = F.pad(distinct, (0, _slots(len(distinct)) - len(distinct)))
+
+        image = distinct // (height * width)
+        row = distinct // width % height
+        column = distinct % width
+        values = self.compute(torch.stack([image, row, column], dim=1))
+        values = F.pad(values, (0, 0, 0, 1))  # a last row of zeros, for the cells outside
+        return F.embedding(positions.where(inside, len(distinct)), values)
 
 
 def whole(feature: Tensor) -> LazyMap:
@@ -50,14 +62,13 @@ def whole(feature: Tensor) -> LazyMap:
 
 def take(feature: Tensor, cells: Tensor) -> Tensor:
     """[U, C] from `feature` [N, C, H, W], with no copy of it if it is channels-last."""
-    (_, channels, height, width), (image, row, column) = feature.shape, cells.unbind(1)
-    return F.embedding(
-        (image * height + row) * width + column, feature.permute(0, 2, 3, 1).reshape(-1, channels)
-    )
+    _, channels, height, width = feature.shape
+    table = feature.permute(0, 2, 3, 1).reshape(-1, channels)
+    return F.embedding(_cell_numbers(cells, height, width), table)
 
 
 def parents(cells: Tensor) -> Tensor:
-    """[U, 3] The cells of the next coarser map that nearest-neighbour upsampling copies into these."""
+    """[U, 3] The cells of the next coarser map that upsampling copies into these."""
     return torch.cat([cells[:, :1], cells[:, 1:] // 2], dim=1)
 
 
@@ -66,7 +77,15 @@ def cut_patches(features: dict[int, Tensor], cells: dict[int, Tensor]) -> dict[i
     return {level: whole(features[level]).patches(centres) for level, centres in cells.items()}
 
 
+def _cell_numbers(cells: Tensor, height: int, width: int) -> Tensor:
+    image, row, column = cells.unbind(-1)
+    return (image * height + row) * width + column
+
+
 def _slots(count: int) -> int:
-    """`count` rounded up to one of a few numbers, since each new shape costs a kernel its compilation and memory."""
-    step = 1 << max(6, count.bit_length() - 3)
+    """`count`, rounded up to one of four numbers per doubling and to a multiple of 64.
+
+    Each new shape costs a kernel its compilation and memory.
+    """
+    step = 2 ** max(6, count.bit_length() - 3)
     return count + -count % step
