@@ -2,6 +2,8 @@
 
 from baselines.mmdetection import operators  # noqa: F401  # isort: skip
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -40,48 +42,32 @@ def test_the_nine_boxes_of_faster_r_cnn(command, tmp_path):
 
 def test_detectrons_rounded_shapes():
     boxes = AnchorGrid(recipe_with("detectron"), (1, 1)).first_cell[:, [0, 2]]
-    expected = [
-        48,
-        24,
-        24,
-        48,
-        88,
-        48,
-        48,
-        96,
-        184,
-        96,
-        88,
-        176,
-        360,
-        176,
-        184,
-        368,
-        728,
-        368,
-        360,
-        720,
+    assert (boxes[..., 2:] - boxes[..., :2]).tolist() == [
+        [[48, 24], [24, 48]],
+        [[88, 48], [48, 96]],
+        [[184, 96], [88, 176]],
+        [[360, 176], [184, 368]],
+        [[728, 368], [360, 720]],
     ]
-    assert (boxes[..., 2:] - boxes[..., :2]).flatten().tolist() == expected
 
 
 @pytest.mark.parametrize("size", [(800, 1344), (1216, 800), (96, 160)])
-def test_the_libraries_sets_are_their_own_output(size):
-    maps = [torch.zeros(1, 1, *(-(-side // 2**level) for side in size)) for level in range(2, 7)]
-    theirs = AnchorGenerator([4, 8, 16, 32, 64], [0.5, 1, 2], [8]).grid_priors(
-        [one.shape[2:] for one in maps], device="cpu"
-    )
-    np.testing.assert_array_equal(
-        AnchorGrid(recipe_with("mmdetection"), size).all_boxes(), torch.cat(theirs)
-    )
-    generator = TorchvisionAnchors([(32 << step,) for step in range(5)], [(0.5, 1, 2)] * 5)
+def test_the_libraries_sets_are_what_they_generate(size):
+    strides = [4, 8, 16, 32, 64]
+    map_sizes = [[math.ceil(side / stride) for side in size] for stride in strides]
+    theirs = AnchorGenerator(strides, [0.5, 1, 2], [8]).grid_priors(map_sizes, device="cpu")
+    ours = AnchorGrid(recipe_with("mmdetection"), size).all_boxes()
+    np.testing.assert_array_equal(ours, torch.cat(theirs))
+
+    generator = TorchvisionAnchors([(8 * stride,) for stride in strides], [(0.5, 1, 2)] * 5)
+    maps = [torch.zeros(1, 1, *map_size) for map_size in map_sizes]
     [theirs] = generator(ImageList(torch.zeros(1, 3, *size), [size]), maps)
     np.testing.assert_array_equal(AnchorGrid(recipe_with("torchvision"), size).all_boxes(), theirs)
 
 
-box = st.tuples(
-    *[st.integers(-10, 120)] * 2, *[st.one_of(st.integers(0, 90), st.floats(0, 90))] * 2
-)
+corner = st.integers(-10, 120)
+length = st.one_of(st.integers(0, 90), st.floats(0, 90))
+box = st.tuples(corner, corner, length, length)
 image = st.tuples(
     st.sampled_from([40, 100, 101]), st.sampled_from([70, 100, 130]), st.lists(box, max_size=6)
 )
@@ -95,20 +81,19 @@ image = st.tuples(
 )
 def test_coverage_equals_brute_force(tmp_path_factory, name, base, images):
     content = coco_file([(100, 100, [(9, 9, 40, 50)]), *images])
-    split, recipe = (
-        read_annotations(write_json(tmp_path_factory.mktemp("a") / "a.json", content)),
-        recipe_with(name, "smoke", base),
-    )
-    coverage, rpn = cover(place_objects(split, recipe.input), recipe), recipe.rpn
+    split = read_annotations(write_json(tmp_path_factory.mktemp("a") / "a.json", content))
+    recipe = recipe_with(name, "smoke", base)
+    rpn = recipe.rpn
+    coverage = cover(place_objects(split, recipe.input), recipe)
 
     assigner = MaxIoUAssigner(rpn.positive_iou, rpn.negative_iou, max(rpn.best_anchor_floor, 1e-30))
-    best_iou, positives, by_level = [], [], np.zeros((3, len(rpn.levels)))
+    best_iou = []
+    positives = []
+    by_level = np.zeros((3, len(rpn.levels)))  # anchors, crossing ones and positives
     for index, original in enumerate(split.sizes.tolist()):
         size = resized(original, recipe.input)
-        grid, boxes = (
-            grid_for(size, recipe),
-            torch.from_numpy(place_boxes(split.objects(index)[0], original, size, False)),
-        )
+        grid = grid_for(size, recipe)
+        boxes = torch.from_numpy(place_boxes(split.objects(index)[0], original, size, flip=False))
         anchors = torch.from_numpy(grid.all_boxes())
         objects = InstanceData(bboxes=boxes, labels=torch.zeros(len(boxes), dtype=torch.long))
         assigned = assigner.assign(InstanceData(priors=anchors), objects).gt_inds
@@ -118,7 +103,8 @@ def test_coverage_equals_brute_force(tmp_path_factory, name, base, images):
         by_level += np.add.reduceat(
             np.array([np.ones(len(grid)), crossing, assigned > 0]), grid.starts[:-1], axis=1
         )
-    assert (coverage.best_iou.tolist(), coverage.positives.tolist()) == (best_iou, positives)
+    assert coverage.best_iou.tolist() == best_iou
+    assert coverage.positives.tolist() == positives
     np.testing.assert_array_equal(coverage[3:], by_level)
 
 
@@ -139,15 +125,10 @@ def test_compare_on_objects_whose_answer_is_known(command, tmp_path):
         "no_positive": 0,
     }
     assert {key: fpn[key] for key in expected} == pytest.approx(expected)
-    assert (fpn["anchors_per_image"], c5["anchor_set"], c5["anchors_per_image"]) == (
-        159_882,
-        "c5-15",
-        9375,
-    )
-    assert (fpn["by_class"]["dog"]["mean_best_iou"], fpn["by_size"]["large"]["covered_50"]) == (
-        pytest.approx(0.25),
-        None,
-    )
+    assert fpn["anchors_per_image"] == 159_882
+    assert (c5["anchor_set"], c5["anchors_per_image"]) == ("c5-15", 9375)
+    assert fpn["by_class"]["dog"]["mean_best_iou"] == pytest.approx(0.25)
+    assert fpn["by_size"]["large"]["covered_50"] is None
     assert len(list(tmp_path.glob("outputs/anchors/anchors-*.p*"))) == 8
 
 
@@ -155,13 +136,11 @@ def test_compare_on_objects_whose_answer_is_known(command, tmp_path):
 def test_every_set_trains_and_equals_mmdetection_where_that_has_it(name, command):
     assert command("train --profile smoke --row 1c --json --anchors", name).json["AR1000"] > 0
     [result] = check_parity(Request(profile="smoke", anchors=name), ["1c"])
-    assert (result.first_failure, bool(result.skipped)) == (
-        None,
-        name in ("faster-rcnn-9", "detectron", "torchvision"),
-    )
+    assert result.first_failure is None
+    assert bool(result.skipped) == (name in ("faster-rcnn-9", "detectron", "torchvision"))
 
 
-def test_search_finds_planted_shapes_and_writes_a_set_that_both_sides_take(command, tmp_path):
+def test_search_finds_planted_shapes_for_both_implementations(command, tmp_path):
     rng = np.random.default_rng(0)
     images = [
         (800, 800, [(*rng.uniform(50, 400, 2), side, 4 * side) for side in (12, 24, 48)])
@@ -171,13 +150,19 @@ def test_search_finds_planted_shapes_and_writes_a_set_that_both_sides_take(comma
     before, after = command(
         "anchors search --no-plots --json --out found --budget 60000 --annotations", file
     ).json
-    assert (before["objects"], after["anchors_per_image"]) == (27, before["anchors_per_image"] / 3)
+    assert before["objects"] == 27
+    assert after["anchors_per_image"] == before["anchors_per_image"] / 3
     assert after["mean_best_iou"] > 0.8 > 0.65 > before["mean_best_iou"]
     assert recipe_with("found/searched.yaml").anchors.ratios[0] == pytest.approx(4, rel=0.2)
 
-    flags = "--sets fpn,found/searched.yaml --train --impl repro,mmdet --seeds 2 --profile smoke --no-plots --data"
-    result = command("anchors compare", flags, write_dataset(tmp_path / "data"))
-    assert (result.status, result.out.count(" mmdet "), "AR1000 less" in result.out) == (0, 2, True)
+    result = command(
+        "anchors compare --sets fpn,found/searched.yaml --train --impl repro,mmdet --seeds 2",
+        "--profile smoke --no-plots --data",
+        write_dataset(tmp_path / "data"),
+    )
+    assert result.status == 0
+    assert result.out.count(" mmdet ") == 2
+    assert "AR1000 less" in result.out
     assert recipe_of("1c").anchors != recipe_with("found/searched.yaml").anchors
 
 
@@ -192,4 +177,5 @@ def test_search_finds_planted_shapes_and_writes_a_set_that_both_sides_take(comma
 )
 def test_mistakes_are_named(arguments, message, command):
     result = command("anchors", arguments)
-    assert (result.status, message in result.err) == (2, True)
+    assert result.status == 2
+    assert message in result.err

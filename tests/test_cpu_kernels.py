@@ -1,4 +1,4 @@
-"""Our routes on a CPU against PyTorch's and torchvision's own operators, with their gradients."""
+"""Our routes on a CPU against PyTorch's and torchvision's operators, with their gradients."""
 
 import numpy as np
 import pytest
@@ -9,30 +9,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision import ops
 
+from repro.kernels import sparse_pooling, winograd
 from repro.kernels.convolution import conv2d, max_pool
-from repro.model import roi_pooling, sparse_pooling, winograd
+from repro.model import roi_pooling
 
-seeds, sides = st.integers(0, 10**6), st.integers(1, 23)
+seeds = st.integers(0, 10**6)
+sides = st.integers(1, 23)
 
 
 def random_map(*shape, dtype=torch.float64):
-    return (
-        torch.randn(shape, dtype=dtype)
-        .contiguous(memory_format=torch.channels_last)
-        .requires_grad_()
-    )
+    values = torch.randn(shape, dtype=dtype)
+    return values.contiguous(memory_format=torch.channels_last).requires_grad_()
 
 
 def assert_same_with_gradients(ours, expected, inputs, tolerance=1e-11):
+    """`tolerance` is a share of each tensor's largest value, or of 1 if that is more."""
     upstream = torch.randn_like(expected)
-    both = [
-        (one, *torch.autograd.grad(one, inputs, upstream, materialize_grads=True))
-        for one in (ours, expected)
-    ]
-    for first, second in zip(*both, strict=True):
-        torch.testing.assert_close(
-            first, second, rtol=0, atol=tolerance * max([1, *second.abs().flatten().tolist()])
-        )
+
+    def with_gradients(output):
+        return output, *torch.autograd.grad(output, inputs, upstream, materialize_grads=True)
+
+    for actual, wanted in zip(with_gradients(ours), with_gradients(expected), strict=True):
+        largest = max([1, *wanted.abs().flatten().tolist()])
+        torch.testing.assert_close(actual, wanted, rtol=0, atol=tolerance * largest)
 
 
 @settings(max_examples=40)
@@ -52,14 +51,12 @@ def test_the_3x3_convolution(seed, count, height, width, stride, tiles_at_once):
 
 def test_winograd_in_32_bits_is_within_2e_5_of_the_largest_value():
     torch.manual_seed(0)
-    inputs = [
-        random_map(*shape, dtype=torch.float32) for shape in ((1, 128, 78, 82), (128, 128, 3, 3))
-    ]
-    ours = conv2d(*inputs, torch.zeros(128))
+    x = random_map(1, 128, 78, 82, dtype=torch.float32)
+    weight = random_map(128, 128, 3, 3, dtype=torch.float32)
+    ours = conv2d(x, weight, torch.zeros(128))
     assert type(ours.grad_fn).__name__ == "Conv3x3Backward"
-    assert_same_with_gradients(
-        ours, F.conv2d(*(one.double() for one in inputs), padding=1).float(), inputs, 2e-5
-    )
+    expected = F.conv2d(x.double(), weight.double(), padding=1).float()
+    assert_same_with_gradients(ours, expected, [x, weight], 2e-5)
 
 
 @given(seeds, sides, sides)
@@ -73,27 +70,25 @@ def test_max_pooling(seed, height, width):
 @given(
     seeds, sides, sides, st.integers(1, 30), st.sampled_from([7, 14]), st.booleans(), st.booleans()
 )
-def test_roi_pool_and_roi_align(seed, height, width, count, side, halves, single):
+def test_roi_pool_and_roi_align(seed, height, width, count, side, on_edges, in_32_bits):
     torch.manual_seed(seed)
-    dtype = torch.float32 if single else torch.float64
-    feature, images = random_map(2, 3, height, width, dtype=dtype), torch.randint(2, (count,))
+    dtype = torch.float32 if in_32_bits else torch.float64
+    tolerance = 1e-5 if in_32_bits else 1e-11
+    feature = random_map(2, 3, height, width, dtype=dtype)
+    images = torch.randint(2, (count,))
     corners = torch.rand(count, 2, 2, dtype=dtype) * torch.tensor([width, height])
-    corners = (
-        (2 * corners).round() / 2 if halves else corners
-    )  # which fall on the edges of cells and bins
+    if on_edges:  # halves fall on the edges of cells and bins
+        corners = (2 * corners).round() / 2
     boxes = corners.sort(dim=1).values.flatten(1)
-    rois, real = (
-        torch.cat([images[:, None], boxes], dim=1),
-        (boxes[:, 2:] > boxes[:, :2]).all(dim=1),
-    )
+    rois = torch.cat([images[:, None], boxes], dim=1)
 
     ours = sparse_pooling.roi_pool(feature, images, boxes, side).permute(0, 3, 1, 2)
-    assert_same_with_gradients(
-        ours, ops.roi_pool(feature, rois, side), [feature], 1e-5 if single else 1e-11
-    )
-    ours = sparse_pooling.roi_align(feature, images[real], boxes[real], side).permute(0, 3, 1, 2)
-    expected = ops.roi_align(feature, rois[real], side, aligned=True)
-    assert_same_with_gradients(ours, expected, [feature], 1e-5 if single else 1e-11)
+    assert_same_with_gradients(ours, ops.roi_pool(feature, rois, side), [feature], tolerance)
+
+    has_area = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+    ours = sparse_pooling.roi_align(feature, images[has_area], boxes[has_area], side)
+    expected = ops.roi_align(feature, rois[has_area], side, aligned=True)
+    assert_same_with_gradients(ours.permute(0, 3, 1, 2), expected, [feature], tolerance)
 
 
 @pytest.mark.parametrize("recipe", ["paper", "1x"])
@@ -101,10 +96,8 @@ def test_the_fixed_shape_pooling_of_a_gpu_is_the_same_function(recipe, monkeypat
     torch.manual_seed(0)
     features = {level: random_map(2, 4, 192 >> level, 256 >> level) for level in range(2, 6)}
     corners = np.random.default_rng(0).uniform(0, [256, 192], (2, 60, 2, 2))
-    boxes, sizes = (
-        torch.from_numpy(np.sort(corners, axis=2)).flatten(2),
-        torch.tensor([[192, 256]] * 2),
-    )
+    boxes = torch.from_numpy(np.sort(corners, axis=2)).flatten(2)
+    sizes = torch.tensor([[192, 256]] * 2)
     pooling = roi_pooling.RoiPooling(recipe_of("2c", recipe=recipe))
     assert pooling.levels(boxes, sizes).unique().tolist() == [2, 3, 4, 5]
 

@@ -1,5 +1,7 @@
-"""The training route against the dense one, which prediction uses, and folded BN against torchvision's ResNet."""
+"""The training route against the dense route that prediction uses, and the model's other
+shortcuts against torchvision."""
 
+import math
 import weakref
 
 import numpy as np
@@ -23,33 +25,30 @@ from repro.model.fpn import FPN
 
 
 def seeded(model):
-    model.load_state_dict(
-        starting_weights({name: one.shape for name, one in model.state_dict().items()}, 0, None)
-    )
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    model.load_state_dict(starting_weights(shapes, 0, None))
     return model
 
 
 def dense_rpn_losses(model, batch):
-    """Runs the pyramid and the head over whole maps, then reads the sampled anchors one by one."""
+    """Runs the pyramid and the head over whole maps, then reads each sampled anchor."""
     features = model.backbone(model.normalise(batch))
     features = model.pyramid(features) if model.pyramid else features
-    samples, anchors = batch.anchor_samples, []
+    samples = batch.anchor_samples
+    logits = []
+    offsets = []
     for level, cells in samples.cells.items():
         head = model.rpn.head(level)
         hidden = head.hidden(features[level]).relu()
-        maps = head.objectness(hidden), head.offsets(hidden)
-        anchors += [
-            (*maps, *cell, shape) for cell in cells.tolist() for shape in range(maps[0].shape[1])
-        ]
-    logits, offsets = [], []
-    for all_logits, all_offsets, image, row, column, shape in map(
-        anchors.__getitem__, samples.places
-    ):
-        logits.append(all_logits[image, shape, row, column])
-        offsets.append(all_offsets[image, 4 * shape : 4 * shape + 4, row, column])
-    logits, offsets = torch.stack(logits), torch.stack(offsets)
-    class_loss = -F.logsigmoid(torch.where(samples.positive, logits, -logits))
-    positive, weights = samples.positive, samples.weights.double()
+        image, row, column = cells.T
+        logits.append(head.objectness(hidden)[image, :, row, column].flatten())
+        offsets.append(head.offsets(hidden)[image, :, row, column].reshape(-1, 4))
+    logits = torch.cat(logits)[samples.places]
+    offsets = torch.cat(offsets)[samples.places]
+
+    positive = samples.positive
+    weights = samples.weights.double()
+    class_loss = -F.logsigmoid(torch.where(positive, logits, -logits))
     error = (offsets[positive] - encode(samples.anchors[positive], samples.objects[positive])).abs()
     box_loss = torch.where(error < 1 / 9, 4.5 * error**2, error - 1 / 18).sum(dim=1)
     return {"rpn_class": class_loss @ weights, "rpn_box": box_loss @ weights[positive]}
@@ -78,19 +77,23 @@ SCENES = {
 }
 
 
-@pytest.mark.parametrize("scene", SCENES)
-@pytest.mark.parametrize("row", [*TABLE_1, "head-per-level", "p2-p5", "joint"])
-def test_loss_and_gradients_are_those_of_the_dense_path(row, scene, tmp_path):
+def training_batch(setup, scene, folder):
     images, canvas = SCENES[scene]
-    recipe = recipe_of(row, "backbone.train_norms=true")
-    setup = Setup(recipe, 2, precision="fp64")
-    model = seeded(build_model(setup))
+    source = Source(write_split(folder, images).stored_in(folder, "a"))
     views = [
         View(index, image[:2], canvas, sample_seed=(index,)) for index, image in enumerate(images)
     ]
-    [batch] = Batches(
-        setup, Source(write_split(tmp_path, images).stored_in(tmp_path, "a")), training=True
-    )[views]
+    [batch] = Batches(setup, source, training=True)[views]
+    return batch
+
+
+@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("row", [*TABLE_1, "head-per-level", "p2-p5", "joint"])
+def test_loss_and_gradients_are_those_of_the_dense_path(row, scene, tmp_path):
+    recipe = recipe_of(row, "backbone.train_norms=true")
+    setup = Setup(recipe, 2, precision="fp64")
+    model = seeded(build_model(setup))
+    batch = training_batch(setup, scene, tmp_path)
 
     fast = {name: loss for name, loss in model(batch).items() if name.startswith("rpn")}
     dense = dense_rpn_losses(model, batch)
@@ -113,11 +116,12 @@ def test_patches_equal_the_whole_pyramid_at_every_cell_of_any_size(
     height, width, paths, levels, fixed_shapes
 ):
     torch.manual_seed(0)
-    fpn = FPN(
-        dict.fromkeys(range(2, 6), 3), 4, levels, lateral=paths[0], top_down=paths[1]
-    ).double()
+    lateral, top_down = paths
+    channels_in = dict.fromkeys(range(2, 6), 3)
+    fpn = FPN(channels_in, 4, levels, lateral=lateral, top_down=top_down).double()
     features = {
-        2 + k: torch.randn(2, 3, -(-height // 2**k), -(-width // 2**k)).double() for k in range(4)
+        level: torch.randn(2, 3, math.ceil(height / step), math.ceil(width / step)).double()
+        for level, step in {2: 1, 3: 2, 4: 4, 5: 8}.items()
     }
     maps = fpn(features)
     cells = {level: torch.ones_like(values[:, 0]).nonzero() for level, values in maps.items()}
@@ -140,16 +144,14 @@ def test_patches_equal_the_whole_pyramid_at_every_cell_of_any_size(
 def test_folded_backbone_is_torchvisions_resnet(depth):
     ours = ResNet(recipe_of("1c", f"backbone.depth={depth}", profile="full").backbone)
     weights = starting_weights(
-        {f"backbone.{name}": one.shape for name, one in ours.state_dict().items()}, 0, None
+        {f"backbone.{name}": tensor.shape for name, tensor in ours.state_dict().items()}, 0, None
     )
     ours.load_state_dict(
         {name.removeprefix("backbone."): values for name, values in weights.items()}
     )
     theirs = torchvision.models.get_model(f"resnet{depth}").eval()
-    assert theirs.load_state_dict(ours.state_dict(), strict=False).missing_keys == [
-        "fc.weight",
-        "fc.bias",
-    ]
+    missing = theirs.load_state_dict(ours.state_dict(), strict=False).missing_keys
+    assert missing == ["fc.weight", "fc.bias"]
     images = torch.randn(1, 3, 45, 70, generator=torch.Generator().manual_seed(0)).double()
 
     with torch.no_grad():
@@ -161,7 +163,8 @@ def test_folded_backbone_is_torchvisions_resnet(depth):
 def test_stopping_nms_early_keeps_the_same_boxes(seed, total, count):
     rng = np.random.default_rng(seed)
     corners = torch.from_numpy(rng.uniform(0, rng.choice([3, 30]), (total, 2)))
-    boxes, scores = torch.cat([corners, corners + 20], dim=1), torch.from_numpy(rng.random(total))
+    boxes = torch.cat([corners, corners + 20], dim=1)
+    scores = torch.from_numpy(rng.random(total))
     groups = torch.from_numpy(rng.integers(0, 3, total))
 
     expected = torchvision.ops.batched_nms(boxes, scores, groups, 0.7)[:count]
@@ -169,7 +172,8 @@ def test_stopping_nms_early_keeps_the_same_boxes(seed, total, count):
 
 
 def test_decoding_undoes_encoding():
-    anchors, boxes = torch.tensor([[10.0, 20, 50, 40]]), torch.tensor([[20.0, 10, 100, 50]])
+    anchors = torch.tensor([[10.0, 20, 50, 40]])
+    boxes = torch.tensor([[20.0, 10, 100, 50]])
     offsets = encode(anchors, boxes)
     torch.testing.assert_close(
         offsets, torch.tensor([[0.75, 0, np.log(2), np.log(2)]], dtype=torch.float32)
@@ -181,33 +185,27 @@ def test_decoding_undoes_encoding():
 
 def test_under_bf16_boxes_stay_in_32_bits_and_nms_still_removes_copies():
     setup = Setup(recipe_of("joint", "roi.score_floor=0"), 80, precision="bf16")
-    model, far = seeded(build_model(setup)), torch.tensor([[[1000.0, 10, 1300, 310]] * 2])
+    model = seeded(build_model(setup))
+    far = torch.tensor([[[1000.0, 10, 1300, 310]] * 2])
+    size = torch.tensor([[320, 1312]])
     with torch.no_grad(), setup.autocast():
-        features, size = (
-            model.pyramid(model.backbone(torch.randn(1, 3, 320, 1312))),
-            torch.tensor([[320, 1312]]),
-        )
+        features = model.pyramid(model.backbone(torch.randn(1, 3, 320, 1312)))
         [(boxes, scores, labels)] = model.roi_head.detect(features, far, size)
         proposals, _ = model.rpn.propose(features, size)
-    assert (features[2].dtype, {boxes.dtype, scores.dtype, proposals.dtype}) == (
-        torch.bfloat16,
-        {torch.float32},
-    )
+    assert features[2].dtype == torch.bfloat16
+    assert boxes.dtype == scores.dtype == proposals.dtype == torch.float32
     assert sorted(labels.tolist()) == list(range(80))
 
 
 @pytest.mark.parametrize("row", ["1c", "joint"])
 def test_a_step_frees_its_feature_maps_without_the_cycle_collector(row, tmp_path):
-    images, canvas = SCENES["odd sizes"]
-    setup, maps = Setup(recipe_of(row), 2), []
+    setup = Setup(recipe_of(row), 2)
+    maps = []
     model = seeded(build_model(setup))
     model.backbone.register_forward_hook(
         lambda _, __, features: maps.extend(map(weakref.ref, features.values()))
     )
-    views = [View(index, image[:2], canvas) for index, image in enumerate(images)]
-    [batch] = Batches(
-        setup, Source(write_split(tmp_path, images).stored_in(tmp_path, "a")), training=True
-    )[views]
+    batch = training_batch(setup, "odd sizes", tmp_path)
     with collector_paused():
         sum(model(batch).values()).backward()
-        assert [one() is None for one in maps] == [True] * 4
+        assert [reference() for reference in maps] == [None] * 4

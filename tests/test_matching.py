@@ -1,11 +1,11 @@
-"""Window matching against MMDetection's assigner, which fills the whole objects-by-anchors table."""
+"""Window matching against MMDetection's assigner, which fills a table of objects by anchors."""
 
 from baselines.mmdetection import operators  # noqa: F401  # isort: skip
 
 import numpy as np
 import pytest
 import torch
-from helpers import TABLE_1, recipe_of
+from helpers import recipe_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mmdet.models.task_modules import MaxIoUAssigner
@@ -22,12 +22,11 @@ init_default_scope("mmdet")
 
 
 def assert_plain_labels(recipe, size, boxes):
-    grid, boxes, rpn = (
-        AnchorGrid(recipe, size),
-        np.array(boxes, dtype=np.float32).reshape(-1, 4),
-        recipe.rpn,
-    )
+    grid = AnchorGrid(recipe, size)
+    boxes = np.array(boxes, dtype=np.float32).reshape(-1, 4)
+    rpn = recipe.rpn
     matches = match_anchors(grid, boxes, rpn)
+    # MMDetection's labels: -1 for unused, 0 for negative, and from 1 on for an object.
     labels = -matches.not_negative.astype(int)
     labels[matches.positives] = matches.objects + 1
 
@@ -45,13 +44,13 @@ def assert_plain_labels(recipe, size, boxes):
     return matches
 
 
-# Whole and half pixels make exact ties; thin, tiny and outlying boxes make the windows' edge cases.
+# Whole and half pixels make ties. Thin, tiny and outlying boxes are the windows' edge cases.
 coordinate = st.one_of(
     st.integers(-40, 400).map(lambda half: half / 2), st.floats(-20, 200, width=32)
 )
 side = st.one_of(st.sampled_from([0.02, 1, 4, 8, 16, 32, 64]), st.floats(0.5, 200, width=32))
-box = st.tuples(coordinate, coordinate, side, side).map(
-    lambda b: (b[0], b[1], b[0] + b[2], b[1] + b[3])
+box = st.builds(
+    lambda x, y, width, height: (x, y, x + width, y + height), coordinate, coordinate, side, side
 )
 
 
@@ -62,12 +61,11 @@ box = st.tuples(coordinate, coordinate, side, side).map(
     st.sampled_from([0.1, 0.25, 1]),
     st.tuples(st.integers(1, 200), st.integers(1, 200)),
     st.lists(box, max_size=8),
-    st.booleans(),
+    st.sampled_from([1, 2]),
 )
-def test_labels_are_the_plain_methods(row, recipe, scale, size, boxes, repeated):
-    assert_plain_labels(
-        recipe_of(row, f"input.object_scale={scale}", recipe=recipe), size, boxes * (1 + repeated)
-    )
+def test_labels_are_the_plain_methods(row, recipe_name, scale, size, boxes, copies):
+    recipe = recipe_of(row, f"input.object_scale={scale}", recipe=recipe_name)
+    assert_plain_labels(recipe, size, boxes * copies)
 
 
 @pytest.mark.parametrize("row", ["1a", "1b", "1c", "1f"])
@@ -98,13 +96,20 @@ def test_only_the_papers_rule_gives_a_tiny_object_an_anchor(recipe, has_positive
 
 
 def test_an_object_that_no_anchor_touches_claims_none():
-    assert not assert_plain_labels(
-        recipe_of("1c"), (64, 64), [(900, 900, 910, 910)]
-    ).not_negative.any()
+    matches = assert_plain_labels(recipe_of("1c"), (64, 64), [(900, 900, 910, 910)])
+    assert not matches.not_negative.any()
 
 
 @pytest.mark.parametrize(
-    ("row", "count"), list(zip(TABLE_1, [47_250, 12_000, *[199_974] * 3, 750_000], strict=True))
+    ("row", "count"),
+    [
+        ("1a", 47_250),
+        ("1b", 12_000),
+        ("1c", 199_974),
+        ("1d", 199_974),
+        ("1e", 199_974),
+        ("1f", 750_000),
+    ],
 )
 def test_anchor_counts_at_800_by_1000(row, count):
     assert len(AnchorGrid(recipe_of(row, profile="full"), (800, 1000)).all_boxes()) == count
@@ -123,7 +128,8 @@ def test_the_first_cells_anchors():
 
 @pytest.mark.parametrize(("objects", "size"), [(0, 96), (1, 96), (300, 96), (3, 16)])
 def test_samples_keep_their_quotas_and_labels(objects, size):
-    recipe, rng = recipe_of("1c"), np.random.default_rng(0)
+    recipe = recipe_of("1c")
+    rng = np.random.default_rng(0)
     corners = rng.uniform(0, size - 10, (objects, 2))
     matches = assert_plain_labels(recipe, (size, size), np.hstack([corners, corners + 10]))
 
@@ -133,13 +139,13 @@ def test_samples_keep_their_quotas_and_labels(objects, size):
     assert (targets >= 0).sum() == positives
     assert len(set(anchors)) == len(anchors) == min(256, positives + (~matches.not_negative).sum())
     assert not matches.not_negative[anchors[targets < 0]].any()
-    assert set(zip(anchors[:positives], targets, strict=False)) <= set(
-        zip(*matches[1:3], strict=True)
-    )
+    object_of = dict(zip(matches.positives, matches.objects, strict=True))
+    assert [object_of[anchor] for anchor in anchors[:positives]] == targets[:positives].tolist()
 
 
 def test_every_negative_is_as_likely_to_be_drawn():
-    recipe, rng = recipe_of("1c", "rpn.samples=64"), np.random.default_rng(0)
+    recipe = recipe_of("1c", "rpn.samples=64")
+    rng = np.random.default_rng(0)
     matches = assert_plain_labels(recipe, (32, 32), [(4, 4, 20, 20)])
     drawn = np.concatenate([sample_anchors(matches, recipe.rpn, rng)[0] for _ in range(3000)])
     counts = np.bincount(drawn)[~matches.not_negative]

@@ -1,4 +1,7 @@
-"""Fits anchor sizes and ratios to objects, by their mean best IoU on the real grid."""
+"""Fits anchor sizes and ratios to objects, by their mean best IoU on the real grid.
+
+The search moves a point that holds the logarithms of the sizes, then those of the ratios.
+"""
 
 import numpy as np
 from scipy.optimize import minimize
@@ -9,55 +12,63 @@ from repro.model.matching import Nearest
 from repro.settings.recipe import Anchors, Recipe
 
 _MOST_OBJECTS = 12_000  # a mean over more would not move the answer
-_STEP = 0.02  # of the logarithms, for the slope: wide enough to see past the steps that the grid puts in it
+_OBJECTS_AT_ONCE = 500  # keeps the work in the cache
+_SLOPE_STEP = 0.02  # wide enough to see past the steps that the grid puts in the loss
+_SIZE_BOUNDS = np.log([2, 4096])
+_RATIO_BOUNDS = np.log([1 / 32, 32])
+_OPTIONS = {"maxiter": 40, "maxfun": 1500, "ftol": 1e-6}
 
 
 def fit_anchors(placed: Placed, recipe: Recipe, ratio_count: int) -> Anchors:
     """As many sizes as `recipe` has, and `ratio_count` ratios."""
-    boxes = placed.boxes[np.random.default_rng(0).permutation(len(placed.boxes))[:_MOST_OBJECTS]]
-    pieces = np.array_split(boxes, 1 + len(boxes) // 500)  # each stays in the cache
-    largest, size_count = placed.sizes.max(axis=0).tolist(), len(recipe.anchors.sizes)
+    sample = np.random.default_rng(0).permutation(len(placed.boxes))[:_MOST_OBJECTS]
+    boxes = placed.boxes[sample]
+    batches = np.array_split(boxes, 1 + len(boxes) // _OBJECTS_AT_ONCE)
+    largest_image = placed.sizes.max(axis=0).tolist()
+    size_count = len(recipe.anchors.sizes)
 
-    def anchors(logarithms: Array) -> Anchors:
-        sizes, ratios = (
-            tuple(float(f"{one:.3g}") for one in np.sort(np.exp(part)))
-            for part in np.split(logarithms, [size_count])
-        )
+    def anchors_at(point: Array) -> Anchors:
+        sizes, ratios = map(_rounded_values, np.split(point, [size_count]))
         return recipe.anchors.model_copy(update={"sizes": sizes, "ratios": ratios})
 
-    def shortfall(logarithms: Array) -> float:
-        grid = grid_for(largest, recipe.model_copy(update={"anchors": anchors(logarithms)}))
-        return (
-            -100 * float(sum(Nearest(grid, some).best_iou().sum() for some in pieces)) / len(boxes)
-        )
+    def loss(point: Array) -> float:
+        """Minus the mean best IoU, in percent."""
+        grid = grid_for(largest_image, recipe.model_copy(update={"anchors": anchors_at(point)}))
+        total = sum(Nearest(grid, batch).best_iou().sum() for batch in batches)
+        return -100 * float(total) / len(boxes)
 
-    def spread(values: Array, count: int) -> Array:
-        return np.quantile(values, (np.arange(count) + 0.5) / count) + np.linspace(
-            -0.05, 0.05, count
-        )
+    def slope(point: Array) -> Array:
+        steps = _SLOPE_STEP * np.eye(len(point))
+        rises = [loss(point + step) - loss(point - step) for step in steps]
+        return np.array(rises) / (2 * _SLOPE_STEP)
 
-    width, height = np.log((boxes[:, 2:] - boxes[:, :2]).clip(min=1)).T
-    ratios, sides = (
-        spread(height - width, ratio_count),
-        (width + height) / 2 - np.log(recipe.input.object_scale),
-    )
-    starts = [
-        np.append(sizes, ratios)
-        for sizes in (np.log(recipe.anchors.sizes), spread(sides, size_count))
+    bounds = [_SIZE_BOUNDS] * size_count + [_RATIO_BOUNDS] * ratio_count
+    points = [
+        minimize(loss, start, jac=slope, method="L-BFGS-B", bounds=bounds, options=_OPTIONS).x
+        for start in _starting_points(boxes, recipe, ratio_count)
     ]
-    bounds = [np.log([2, 4096])] * size_count + [np.log([1 / 32, 32])] * ratio_count
-    options = {"maxiter": 40, "maxfun": 1500, "ftol": 1e-6}
+    if len(recipe.anchors.ratios) == ratio_count:  # so the answer is never worse than the recipe's
+        points.append(np.log([*recipe.anchors.sizes, *recipe.anchors.ratios]))
+    return anchors_at(min(points, key=loss))
 
-    def slope(at: Array) -> Array:
-        return np.array(
-            [shortfall(at + step) - shortfall(at - step) for step in _STEP * np.eye(len(at))]
-        ) / (2 * _STEP)
 
-    fits = [
-        minimize(shortfall, start, jac=slope, method="L-BFGS-B", bounds=bounds, options=options).x
-        for start in starts
+def _starting_points(boxes: Array, recipe: Recipe, ratio_count: int) -> list[Array]:
+    """Ratios like the objects', once with the recipe's sizes and once with the objects'."""
+    log_width, log_height = np.log((boxes[:, 2:] - boxes[:, :2]).clip(min=1)).T
+    log_size = (log_width + log_height) / 2 - np.log(recipe.input.object_scale)
+    ratios = _spread_over(log_height - log_width, ratio_count)
+    return [
+        np.append(np.log(recipe.anchors.sizes), ratios),
+        np.append(_spread_over(log_size, len(recipe.anchors.sizes)), ratios),
     ]
-    own = [np.log([*recipe.anchors.sizes, *recipe.anchors.ratios])] * (
-        len(recipe.anchors.ratios) == ratio_count
-    )
-    return anchors(min([*fits, *own], key=shortfall))
+
+
+def _spread_over(values: Array, count: int) -> Array:
+    """`count` even quantiles, pushed apart a little so that no two start alike."""
+    quantiles = np.quantile(values, (np.arange(count) + 0.5) / count)
+    return quantiles + np.linspace(-0.05, 0.05, count)
+
+
+def _rounded_values(logarithms: Array) -> tuple[float, ...]:
+    """Rising, and to the three digits that are written to the file."""
+    return tuple(float(f"{value:.3g}") for value in np.sort(np.exp(logarithms)))

@@ -1,4 +1,4 @@
-"""How well a set of anchors covers a split's objects, by the resize, grid and matcher that training uses."""
+"""How well anchors cover a split's objects, by the resize, grid and matcher that training uses."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -35,66 +35,83 @@ class Coverage(NamedTuple):
 
 def place_objects(split: Split, settings: Input) -> Placed:
     objects = np.flatnonzero(split.trainable)
-    images, boxes = split.images[objects], split.corners(objects)
-    originals, kind = np.unique(split.sizes, axis=0, return_inverse=True)
-    sizes = [resized(original, settings) for original in originals.tolist()]
-    for own, original, size in zip(
-        _grouped(kind[images], len(sizes)), originals.tolist(), sizes, strict=True
-    ):
-        boxes[own] = place_boxes(boxes[own], original, size, flip=False)
-    return Placed(objects, images, boxes, np.array(sizes)[kind])
+    images = split.images[objects]
+    boxes = split.corners(objects)
+    # Images of one size are resized together.
+    originals, group_of_image = np.unique(split.sizes, axis=0, return_inverse=True)
+    groups = _members(group_of_image[images], len(originals))
+    sizes = []
+    for original, members in zip(originals.tolist(), groups, strict=True):
+        size = resized(original, settings)
+        boxes[members] = place_boxes(boxes[members], original, size, flip=False)
+        sizes.append(size)
+    return Placed(objects, images, boxes, np.array(sizes)[group_of_image])
 
 
 def cover(placed: Placed, recipe: Recipe) -> Coverage:
-    count, levels = len(placed.boxes), len(recipe.rpn.levels)
-    per_object = np.zeros(count, np.float32), np.zeros(count, np.int64), np.zeros(count, np.int64)
-    result = Coverage(*per_object, *np.zeros((3, levels), dtype=np.int64))
-    for grid, sizes, objects in _by_grid(placed, recipe):
-        result.anchors_by_level[:] += np.diff(grid.starts) * len(sizes)
-        result.crossing_by_level[:] += np.diff(grid.starts) * len(sizes) - _inside(grid, sizes)
-        firsts = np.flatnonzero(np.diff(placed.images[objects], prepend=-1))
-        for some in np.split(objects, firsts[_IMAGES_AT_ONCE::_IMAGES_AT_ONCE]):
-            matches = match_anchors(grid, placed.boxes[some], recipe.rpn, placed.images[some])
-            result.best_iou[some] = matches.best_iou
-            result.best_level[some] = (
-                Nearest(grid, placed.boxes[some]).iou().max(axis=2).argmax(axis=1)
-            )
-            result.positives[some] = np.bincount(matches.objects, minlength=len(some))
-            result.positives_by_level[:] += np.bincount(
-                grid.places(matches.positives % len(grid)).level, None, levels
-            )
-    return result
+    object_count = len(placed.boxes)
+    level_count = len(recipe.rpn.levels)
+    coverage = Coverage(
+        best_iou=np.zeros(object_count, np.float32),
+        best_level=np.zeros(object_count, np.int64),
+        positives=np.zeros(object_count, np.int64),
+        anchors_by_level=np.zeros(level_count, np.int64),
+        crossing_by_level=np.zeros(level_count, np.int64),
+        positives_by_level=np.zeros(level_count, np.int64),
+    )
+    for grid, image_sizes, objects in _by_grid(placed, recipe):
+        anchor_counts = np.diff(grid.starts) * len(image_sizes)
+        coverage.anchors_by_level[:] += anchor_counts
+        coverage.crossing_by_level[:] += anchor_counts - _count_inside(grid, image_sizes)
+
+        image_starts = np.flatnonzero(np.diff(placed.images[objects], prepend=-1))
+        for batch in np.split(objects, image_starts[_IMAGES_AT_ONCE::_IMAGES_AT_ONCE]):
+            boxes = placed.boxes[batch]
+            matches = match_anchors(grid, boxes, recipe.rpn, placed.images[batch])
+            coverage.best_iou[batch] = matches.best_iou
+            coverage.best_level[batch] = Nearest(grid, boxes).iou().max(axis=2).argmax(axis=1)
+            coverage.positives[batch] = np.bincount(matches.objects, minlength=len(batch))
+            levels = grid.places(matches.positives % len(grid)).level
+            coverage.positives_by_level[:] += np.bincount(levels, minlength=level_count)
+    return coverage
 
 
 def grid_for(size: Size, recipe: Recipe) -> AnchorGrid:
-    return AnchorGrid(recipe, (round_up(size[0]), round_up(size[1])), canvas([size], recipe.input))
+    """The anchors of one resized image."""
+    height, width = size
+    return AnchorGrid(recipe, (round_up(height), round_up(width)), canvas([size], recipe.input))
 
 
 def _by_grid(placed: Placed, recipe: Recipe) -> Iterator[tuple[AnchorGrid, Array, Array]]:
     """Each grid, with the sizes of the images that have it and with their objects."""
-    images = defaultdict(list)
+    images_by_size = defaultdict(list)
     for image, (height, width) in enumerate(placed.sizes.tolist()):
-        images[round_up(height), round_up(width)].append(image)
-    kind = np.zeros(len(placed.sizes), dtype=np.int64)
-    for number, own in enumerate(images.values()):
-        kind[own] = number
-    for (size, own), objects in zip(
-        images.items(), _grouped(kind[placed.images], len(images)), strict=True
-    ):
-        yield grid_for(size, recipe), placed.sizes[own], objects
+        images_by_size[round_up(height), round_up(width)].append(image)
+    group_of_image = np.zeros(len(placed.sizes), dtype=np.int64)
+    for group, images in enumerate(images_by_size.values()):
+        group_of_image[images] = group
+
+    groups = _members(group_of_image[placed.images], len(images_by_size))
+    for (size, images), objects in zip(images_by_size.items(), groups, strict=True):
+        yield grid_for(size, recipe), placed.sizes[images], objects
 
 
-def _grouped(kinds: Array, count: int) -> list[Array]:
-    """The positions that hold each of `count` kinds, rising."""
-    return np.split(
-        np.argsort(kinds, kind="stable"), np.bincount(kinds, minlength=count).cumsum()[:-1]
-    )
+def _members(groups: Array, group_count: int) -> list[Array]:
+    """For each group, the rising positions at which `groups` names it."""
+    ends = np.bincount(groups, minlength=group_count).cumsum()
+    return np.split(np.argsort(groups, kind="stable"), ends[:-1])
 
 
-def _inside(grid: AnchorGrid, sizes: Array) -> Array:
-    """[levels] The anchors wholly inside images of `sizes` [I, 2]. Along each axis they form one run of cells."""
-    anchors, step = grid.first_cell.astype(np.float64), grid.steps[:, None]
+def _count_inside(grid: AnchorGrid, sizes: Array) -> Array:
+    """[levels] The anchors that lie wholly inside images of `sizes` [I, 2].
+
+    Along each axis, those of one shape form one run of cells.
+    """
+    anchors = grid.first_cell.astype(np.float64)  # [levels, A, 4]
+    step = grid.steps[:, None]
     last_cell = np.stack([grid.columns, grid.rows], axis=1)[:, None] - 1
+    image_sides = sizes[:, None, None, ::-1]
     first = np.ceil(-anchors[..., :2] / step).clip(min=0)
-    last = np.minimum(np.floor((sizes[:, None, None, ::-1] - anchors[..., 2:]) / step), last_cell)
-    return (last - first + 1).clip(min=0).prod(axis=-1).sum(axis=(0, 2)).astype(np.int64)
+    last = np.minimum(np.floor((image_sides - anchors[..., 2:]) / step), last_cell)
+    run_lengths = (last - first + 1).clip(min=0)  # [I, levels, A, 2]
+    return run_lengths.prod(axis=-1).sum(axis=(0, 2)).astype(np.int64)

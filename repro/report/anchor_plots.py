@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import cycle
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +14,7 @@ from repro.data.images import read_image
 from repro.data.split import Array
 from repro.errors import InputError
 from repro.metrics.coverage import Placed, grid_for
-from repro.model.anchors import AnchorGrid
+from repro.model.anchors import cell_anchors
 from repro.model.matching import match_anchors
 from repro.report.anchor_tables import SetResult
 from repro.report.pictures import COLOURS
@@ -22,15 +23,16 @@ from repro.settings.recipe import Recipe
 
 _LEVELS = range(2, 7)
 _COLUMNS = 4
+_LINE_COLOURS = COLOURS[:-1]  # the last, yellow, is too faint for a line
+_LINE_STYLES = ("-", "--", ":", "-.")
+_MOST_DRAWN = 2000  # positive anchors of one level
 
 
 def first_cell(name: str, recipe: Recipe) -> Figure:
     with styled():
         figure, [axes] = panels(1, 1, (7, 6.5))
-        for level, boxes in zip(
-            recipe.rpn.levels, AnchorGrid(recipe, (1, 1)).first_cell, strict=True
-        ):
-            _draw(axes, boxes, _colour(level))
+        for level in recipe.rpn.levels:
+            _draw(axes, cell_anchors(recipe, level), _colour(level))
         axes.autoscale()
         axes.invert_yaxis()
         axes.set(
@@ -42,27 +44,26 @@ def first_cell(name: str, recipe: Recipe) -> Figure:
 
 def coverage_plots(results: Sequence[SetResult], title: str) -> dict[str, Figure]:
     with styled():
-        drawn = {
-            "best-iou": _best_iou,
-            "shapes": _shapes,
-            "levels": _levels,
-            "positives": _positives,
+        figures = {
+            "best-iou": _best_iou(results),
+            "shapes": _shapes(results),
+            "levels": _levels(results),
+            "positives": _positives(results),
         }
-        figures = {name: draw(results) for name, draw in drawn.items()}
         for figure in figures.values():
             figure.suptitle(title)
     return figures
 
 
 def _best_iou(results: Sequence[SetResult]) -> Figure:
+    """The share of objects that each set covers, at every IoU."""
     figure, [axes] = panels(1, 1, (8, 4.5))
-    steps = np.linspace(0, 1, 201)
-    for number, one in enumerate(results):
-        covered = 100 - 100 * np.searchsorted(np.sort(one.coverage.best_iou), steps) / len(
-            one.coverage.best_iou
-        )
-        style = {"color": COLOURS[number % 7], "linestyle": ("-", "--", ":", "-.")[number % 4]}
-        axes.plot(steps, covered, label=f" {shortened(one.name)}", **style)  # type: ignore[arg-type]
+    thresholds = np.linspace(0, 1, 201)
+    for result, colour, line_style in zip(results, cycle(_LINE_COLOURS), cycle(_LINE_STYLES)):
+        best_iou = np.sort(result.coverage.best_iou)
+        covered = 100 - 100 * np.searchsorted(best_iou, thresholds) / len(best_iou)
+        label = f" {shortened(result.name)}"  # a legend hides a label that starts with "_"
+        axes.plot(thresholds, covered, label=label, color=colour, linestyle=line_style)
     axes.set(
         xlabel="IoU",
         ylabel="% of objects with an anchor at least this good",
@@ -74,32 +75,22 @@ def _best_iou(results: Sequence[SetResult]) -> Figure:
 
 
 def _shapes(results: Sequence[SetResult]) -> Figure:
+    """Each set's anchors over the objects, by width and height."""
     figure, all_axes = panels(len(results), _COLUMNS, (3.1, 3.1))
     edges = np.geomspace(2, 2048, 51)
-    for one, axes in zip(results, all_axes, strict=True):
-        sides = (one.placed.boxes[:, 2:] - one.placed.boxes[:, :2]).clip(edges[0], edges[-1])
-        counts = np.histogram2d(sides[:, 1], sides[:, 0], [edges, edges])[0]
+    for result, axes in zip(results, all_axes, strict=True):
+        widths, heights = _sides(result.placed.boxes).clip(edges[0], edges[-1]).T
+        counts, _, _ = np.histogram2d(heights, widths, [edges, edges])
+        shades = np.sqrt(counts)
         axes.pcolormesh(
-            edges,
-            edges,
-            np.sqrt(counts),
-            cmap="Greys",
-            vmax=1.5 * np.sqrt(counts.max()),
-            rasterized=True,
+            edges, edges, shades, cmap="Greys", vmax=1.5 * shades.max(), rasterized=True
         )
-        for level, boxes in zip(
-            one.recipe.rpn.levels, AnchorGrid(one.recipe, (1, 1)).first_cell, strict=True
-        ):
-            axes.scatter(
-                boxes[:, 2] - boxes[:, 0],
-                boxes[:, 3] - boxes[:, 1],
-                s=28,
-                color=_colour(level),
-                edgecolor="white",
-            )
+        for level in result.recipe.rpn.levels:
+            widths, heights = _sides(cell_anchors(result.recipe, level)).T
+            axes.scatter(widths, heights, s=28, color=_colour(level), edgecolor="white")
         plain_log_axis(axes, "x", base=4)
         plain_log_axis(axes, "y", base=4)
-        axes.set(title=shortened(one.name), aspect="equal")
+        axes.set(title=shortened(result.name), aspect="equal")
     figure.supxlabel("width after resizing (grey: objects; dots: anchors)", fontsize="medium")
     for axes in all_axes[::_COLUMNS]:
         axes.set(ylabel="height")
@@ -108,23 +99,17 @@ def _shapes(results: Sequence[SetResult]) -> Figure:
 
 
 def _levels(results: Sequence[SetResult]) -> Figure:
-    figure, both = panels(2, 2, (5, 1.2 + 0.32 * len(results)))
-    for axes, (title, field) in zip(
-        both,
-        {"anchors": "anchors_by_level", "positives": "positives_by_level"}.items(),
-        strict=True,
-    ):
-        for row, one in enumerate(results):
-            load = getattr(one.coverage, field)
-            shares = 100 * load / max(1, load.sum())
-            colours = [*map(_colour, one.recipe.rpn.levels)]
-            axes.barh([row] * len(load), shares, left=shares.cumsum() - shares, color=colours)
-            axes.text(102, row, f"{load.sum() / len(one.split):,.0f}", va="center")
-        axes.set_yticks(
-            range(len(results)), [shortened(one.name) * (axes is both[0]) for one in results]
-        )
+    """How each set's anchors, and its positives, are shared among the levels."""
+    figure, (left, right) = panels(2, 2, (5, 1.2 + 0.32 * len(results)))
+    for row, result in enumerate(results):
+        _level_bar(left, row, result, result.coverage.anchors_by_level)
+        _level_bar(right, row, result, result.coverage.positives_by_level)
+    rows = range(len(results))
+    left.set_yticks(rows, [shortened(result.name) for result in results])
+    right.set_yticks(rows, ["" for _ in rows])
+    for axes, counted in ((left, "anchors"), (right, "positives")):
         axes.set(
-            xlabel=f"% of {title}, and their number per image",
+            xlabel=f"% of {counted}, and their number per image",
             xlim=(0, 100),
             ylim=(len(results) - 0.5, -0.5),
         )
@@ -132,31 +117,25 @@ def _levels(results: Sequence[SetResult]) -> Figure:
     return figure
 
 
+def _level_bar(axes: Axes, row: int, result: SetResult, counts: Array) -> None:
+    shares = 100 * counts / max(1, counts.sum())
+    colours = [_colour(level) for level in result.recipe.rpn.levels]
+    axes.barh([row] * len(counts), shares, left=shares.cumsum() - shares, color=colours)
+    axes.text(102, row, f"{counts.sum() / len(result.split):,.0f}", va="center")
+
+
 def _positives(results: Sequence[SetResult]) -> Figure:
-    split, image, pixels = results[0].split, _telling_image(results[0].placed), None
+    """Each set's positive anchors on one image."""
+    split = results[0].split
+    image = _telling_image(results[0].placed)
+    pixels = None
     with suppress(OSError, InputError):  # annotations alone will do
         pixels = read_image(split.files[image], split.size_of(image))
     height, width = split.size_of(image)
-    figure, all_axes = panels(len(results), _COLUMNS, (3 * np.clip(width / height, 0.8, 1.15), 2.8))
-    for one, axes in zip(results, all_axes, strict=True):
-        (height, width), boxes = (
-            one.placed.sizes[image].tolist(),
-            one.placed.boxes[one.placed.images == image],
-        )
-        if pixels is not None:
-            axes.imshow(pixels, extent=(0, width, height, 0), alpha=0.6)
-        grid = grid_for((height, width), one.recipe)
-        places = grid.places(match_anchors(grid, boxes, one.recipe.rpn).positives)
-        for position, level in enumerate(grid.levels):
-            _draw(
-                axes,
-                grid.boxes(places)[places.level == position][:2000],
-                _colour(level),
-                linewidth=0.5,
-            )
-        _draw(axes, boxes, "black")
-        axes.set(xlim=(0, width), ylim=(height, 0), aspect="equal", xticks=[], yticks=[])
-        axes.set_title(f"{shortened(one.name)}: {len(places.level)}")
+    panel_size = (3 * np.clip(width / height, 0.8, 1.15), 2.8)
+    figure, all_axes = panels(len(results), _COLUMNS, panel_size)
+    for result, axes in zip(results, all_axes, strict=True):
+        _draw_positives(axes, result, image, pixels)
     figure.supxlabel(
         "One image's objects (black) and their positive anchors, counted in each title",
         fontsize="medium",
@@ -165,18 +144,36 @@ def _positives(results: Sequence[SetResult]) -> Figure:
     return figure
 
 
+def _draw_positives(axes: Axes, result: SetResult, image: int, pixels: Array | None) -> None:
+    height, width = result.placed.sizes[image].tolist()
+    objects = result.placed.boxes[result.placed.images == image]
+    grid = grid_for((height, width), result.recipe)
+    places = grid.places(match_anchors(grid, objects, result.recipe.rpn).positives)
+    anchors = grid.boxes(places)
+
+    if pixels is not None:
+        axes.imshow(pixels, extent=(0, width, height, 0), alpha=0.6)
+    for position, level in enumerate(grid.levels):
+        _draw(axes, anchors[places.level == position][:_MOST_DRAWN], _colour(level), linewidth=0.5)
+    _draw(axes, objects, "black")
+    axes.set(xlim=(0, width), ylim=(height, 0), aspect="equal", xticks=[], yticks=[])
+    axes.set_title(f"{shortened(result.name)}: {len(anchors)}")
+
+
 def _telling_image(placed: Placed) -> int:
-    """One with a few objects of very different sizes."""
-    sizes = np.log((placed.boxes[:, 2:] - placed.boxes[:, :2]).prod(axis=1).clip(min=400))
+    """An image with about six objects, of very different sizes."""
+    log_areas = np.log(_sides(placed.boxes).prod(axis=1).clip(min=400))
     counts = np.bincount(placed.images)
-    mean, mean_square = (
-        np.bincount(placed.images, one) / counts.clip(min=1) for one in (sizes, sizes**2)
-    )
-    return int(
-        np.where(
-            counts > 0, (mean_square - mean**2).clip(max=4) - abs(counts - 6), -np.inf
-        ).argmax()
-    )
+    mean = np.bincount(placed.images, log_areas) / counts.clip(min=1)
+    mean_square = np.bincount(placed.images, log_areas**2) / counts.clip(min=1)
+    variance = mean_square - mean**2
+    merit = variance.clip(max=4) - abs(counts - 6)
+    return int(np.where(counts > 0, merit, -np.inf).argmax())
+
+
+def _sides(boxes: Array) -> Array:
+    """[S, 2] Widths and heights."""
+    return boxes[:, 2:] - boxes[:, :2]
 
 
 def _colour(level: int) -> str:

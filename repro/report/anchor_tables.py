@@ -1,9 +1,9 @@
 """The coverage of anchor sets, as numbers and tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,39 +13,51 @@ from repro.metrics.recall import SIZE_BUCKETS, Scores
 from repro.report.grid import Grid, spread
 from repro.settings.recipe import Recipe
 
-_SIZES = {"s": "small", "m": "medium", "l": "large"}
+type Numbers = dict[str, Any]  # by the keys of `_COLUMNS`; None where there is no object
+
+
+class _Column(NamedTuple):
+    heading: str
+    number_format: str
+
+
+_SIZE_NAMES = {"s": "small", "m": "medium", "l": "large"}
 _COLUMNS = {
-    "objects": ("objects", ","),
-    "mean_best_iou": ("mean best IoU", ".3f"),
-    "covered_50": ("% at 0.5", ".1f"),
-    "covered_70": ("% at 0.7", ".1f"),
-    "best_anchor_only": ("% best only", ".1f"),
-    "no_positive": ("% none", ".1f"),
-    "positives_per_object": ("positives", ".1f"),
-    "anchors_per_image": ("anchors", ",.0f"),
-    "crossing_border": ("% crossing", ".1f"),
+    "objects": _Column("objects", ","),
+    "mean_best_iou": _Column("mean best IoU", ".3f"),
+    "covered_50": _Column("% at 0.5", ".1f"),
+    "covered_70": _Column("% at 0.7", ".1f"),
+    "best_anchor_only": _Column("% best only", ".1f"),
+    "no_positive": _Column("% none", ".1f"),
+    "positives_per_object": _Column("positives", ".1f"),
+    "anchors_per_image": _Column("anchors", ",.0f"),
+    "crossing_border": _Column("% crossing", ".1f"),
 }
-_KEY = (
-    "% at 0.5, 0.7: objects with an anchor of that IoU. Best only: objects whose positives all come from the "
-    "best-anchor rule. None: objects with no positive. Positives are per object, anchors per image. Crossing: "
-    "anchors that reach over the border."
+_LEGEND = (
+    "% at 0.5, 0.7: objects with an anchor of that IoU. Best only: objects whose positives all "
+    "come from the best-anchor rule. None: objects with no positive. Positives are per object, "
+    "anchors per image. Crossing: anchors that reach over the border."
 )
 
 
 @dataclass
 class SetResult:
+    """One anchor set on one split."""
+
     name: str
     recipe: Recipe
     split: Split
     placed: Placed
     coverage: Coverage
-    trained: dict[str, list[Scores]] = field(
-        default_factory=dict
-    )  # by implementation, one for each seed
+    trained: dict[str, list[Scores]] = field(default_factory=dict)  # implementation -> each seed's
 
-    def of_objects(self, chosen: Array | slice = slice(None)) -> dict[str, Any]:
-        iou, positives = self.coverage.best_iou[chosen], self.coverage.positives[chosen]
-        values = {
+    def overall(self) -> Numbers:
+        return self.of_objects() | self.of_anchors()
+
+    def of_objects(self, chosen: Array | slice = slice(None)) -> Numbers:
+        iou = self.coverage.best_iou[chosen]
+        positives = self.coverage.positives[chosen]
+        per_object = {
             "mean_best_iou": iou.astype(np.float64),
             "covered_50": 100 * (iou >= 0.5),
             "covered_70": 100 * (iou >= 0.7),
@@ -53,107 +65,119 @@ class SetResult:
             "no_positive": 100 * (positives == 0),
             "positives_per_object": positives,
         }
-        return {"objects": len(iou)} | {
-            key: float(one.mean()) if len(iou) else None for key, one in values.items()
-        }
+        numbers: Numbers = {"objects": len(iou)}
+        for key, values in per_object.items():
+            numbers[key] = float(values.mean()) if len(values) else None
+        return numbers
 
-    def of_anchors(self, levels: slice = slice(None)) -> dict[str, float]:
-        anchors, crossing = (
-            int(one[levels].sum())
-            for one in (self.coverage.anchors_by_level, self.coverage.crossing_by_level)
-        )
+    def of_anchors(self, levels: int | slice = slice(None)) -> dict[str, float]:
+        anchors = int(self.coverage.anchors_by_level[levels].sum())
+        crossing = int(self.coverage.crossing_by_level[levels].sum())
         return {
             "anchors_per_image": anchors / len(self.split),
             "crossing_border": 100 * crossing / anchors,
         }
 
-    def breakdowns(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        areas, labels = (
-            self.split.areas[self.placed.objects],
-            self.split.labels[self.placed.objects],
-        )
-        for size, (low, high) in SIZE_BUCKETS.items():
-            yield "size", _SIZES[size], self.of_objects((areas >= low) & (areas <= high))
-        for position, level in enumerate(self.recipe.rpn.levels):
-            own = self.of_objects(self.coverage.best_level == position)
-            yield (
-                "level",
-                self.level_name(level),
-                own | self.of_anchors(slice(position, position + 1)),
-            )
-        for label in np.unique(labels):
-            yield "class", str(self.split.classes[label]), self.of_objects(labels == label)
+    def by_size(self) -> list[tuple[str, Numbers]]:
+        areas = self.split.areas[self.placed.objects]
+        return [
+            (_SIZE_NAMES[size], self.of_objects((areas >= low) & (areas <= high)))
+            for size, (low, high) in SIZE_BUCKETS.items()
+        ]
 
-    def level_name(self, level: int) -> str:
-        return f"{'P' if self.recipe.pyramid.enabled else 'C'}{level}"
+    def by_level(self) -> list[tuple[str, Numbers]]:
+        letter = "P" if self.recipe.pyramid.enabled else "C"
+        groups = []
+        for position, level in enumerate(self.recipe.rpn.levels):
+            of_objects = self.of_objects(self.coverage.best_level == position)
+            groups.append((f"{letter}{level}", of_objects | self.of_anchors(position)))
+        return groups
+
+    def by_class(self) -> list[tuple[str, Numbers]]:
+        labels = self.split.labels[self.placed.objects]
+        return [
+            (str(self.split.classes[label]), self.of_objects(labels == label))
+            for label in np.unique(labels)
+        ]
+
+    def breakdowns(self) -> dict[str, list[tuple[str, Numbers]]]:
+        return {"size": self.by_size(), "level": self.by_level(), "class": self.by_class()}
 
     def as_json(self) -> dict[str, Any]:
-        result: dict[str, Any] = {"anchor_set": self.name} | self.of_objects() | self.of_anchors()
-        for kind, name, numbers in self.breakdowns():
-            result.setdefault(f"by_{kind}", {})[name] = numbers
-        return result | ({"trained": self.trained} if self.trained else {})
+        document: dict[str, Any] = {"anchor_set": self.name} | self.overall()
+        for kind, groups in self.breakdowns().items():
+            document[f"by_{kind}"] = dict(groups)
+        if self.trained:
+            document["trained"] = self.trained
+        return document
 
 
 def coverage_tables(results: Sequence[SetResult], title: str) -> list[Grid]:
     """Overall, by size, by level, and trained if any set was."""
-    settings = results[0].recipe.input
-    method = f"Measured on {len(results[0].split):,} images at short side {settings.short_side}, unflipped."
-    overall = [[one.name, *_cells(one.of_objects() | one.of_anchors())] for one in results]
-    header = ["set", *(name for name, _ in _COLUMNS.values())]
-    tables = [Grid(title, header, [overall], [method, _KEY], range(1, len(header)))]
-    notes = {
-        "size": "By annotated area, as in COCO.",
-        "level": "An object counts at the level of its best anchor.",
-    }
-    for kind, note in notes.items():
-        sections = [
-            [
-                [one.name, name, *_cells(numbers)]
-                for own, name, numbers in one.breakdowns()
-                if own == kind
-            ]
-            for one in results
-        ]
-        own_header = ["set", kind, *header[1:]][: len(sections[0][0])]
-        tables.append(Grid(f"By {kind}", own_header, sections, [note], range(2, len(own_header))))
-    if any(one.trained for one in results):
+    by_size = [(result.name, result.by_size()) for result in results]
+    by_level = [(result.name, result.by_level()) for result in results]
+    tables = [
+        _overall_table(results, title),
+        _breakdown_table("size", by_size, "By annotated area, as in COCO."),
+        _breakdown_table("level", by_level, "An object counts at the level of its best anchor."),
+    ]
+    if any(result.trained for result in results):
         tables.append(_trained_table(results))
     return tables
 
 
 def csv_lines(results: Sequence[SetResult]) -> tuple[list[str], list[list[Any]]]:
-    lines = [
-        [one.name, kind, name, *map(numbers.get, _COLUMNS)]
-        for one in results
-        for kind, name, numbers in [
-            ("all", "", one.of_objects() | one.of_anchors()),
-            *one.breakdowns(),
-        ]
-    ]
+    """The header and the lines of a file with every breakdown."""
+    lines = []
+    for result in results:
+        breakdowns = {"all": [("", result.overall())]} | result.breakdowns()
+        for kind, groups in breakdowns.items():
+            for group, numbers in groups:
+                lines.append([result.name, kind, group, *map(numbers.get, _COLUMNS)])
     return ["anchor_set", "by", "group", *_COLUMNS], lines
+
+
+def _overall_table(results: Sequence[SetResult], title: str) -> Grid:
+    image_count = len(results[0].split)
+    short_side = results[0].recipe.input.short_side
+    method = f"Measured on {image_count:,} images at short side {short_side}, unflipped."
+    header = ["set", *(column.heading for column in _COLUMNS.values())]
+    lines = [[result.name, *_cells(result.overall())] for result in results]
+    return Grid(title, header, [lines], [method, _LEGEND], range(1, len(header)))
+
+
+def _breakdown_table(
+    kind: str, sets: list[tuple[str, list[tuple[str, Numbers]]]], note: str
+) -> Grid:
+    """A section for each of `sets`, which are names with their groups' numbers."""
+    sections = [
+        [[name, group, *_cells(numbers)] for group, numbers in groups] for name, groups in sets
+    ]
+    _, first_groups = sets[0]
+    _, first_numbers = first_groups[0]
+    header = ["set", kind, *(_COLUMNS[key].heading for key in first_numbers)]
+    return Grid(f"By {kind}", header, sections, [note], range(2, len(header)))
 
 
 def _trained_table(results: Sequence[SetResult]) -> Grid:
     lines = []
-    baselines: dict[str, list[float]] = {}
-    for one in results:
-        for impl, runs in one.trained.items():
-            recalls = [
-                [score for run in runs if (score := run[name]) is not None]
-                for name in ("AR100", "AR1000")
-            ]
-            gains = [
-                own - first
-                for own, first in zip(
-                    recalls[1], baselines.setdefault(impl, recalls[1]), strict=True
-                )
-            ]
-            gain = spread(gains, signed=True) if gains and baselines[impl] is not recalls[1] else ""
-            coverage = f"{fmean(one.coverage.best_iou.tolist()):.3f}"
-            lines.append([one.name, impl, coverage, *map(spread, recalls), gain, str(len(runs))])
+    first_recalls: dict[str, list[float]] = {}  # by implementation, the first set's AR1000
+    for result in results:
+        mean_best_iou = f"{fmean(result.coverage.best_iou.tolist()):.3f}"
+        for impl, runs in result.trained.items():
+            recalls = _scores(runs, "AR1000")
+            gain = ""
+            if impl not in first_recalls:
+                first_recalls[impl] = recalls
+            elif recalls:
+                pairs = zip(recalls, first_recalls[impl], strict=True)
+                gain = spread([recall - first for recall, first in pairs], signed=True)
+            scores = [spread(_scores(runs, "AR100")), spread(recalls), gain]
+            lines.append([result.name, impl, mean_best_iou, *scores, str(len(runs))])
+
     header = [
         "set",
-        "side",
+        "implementation",
         "mean best IoU",
         "AR100",
         "AR1000",
@@ -161,19 +185,20 @@ def _trained_table(results: Sequence[SetResult]) -> Grid:
         "seeds",
     ]
     train = results[0].recipe.train
-    note = f"An RPN for each set, {train.steps} steps of {train.batch}, scored on the validation split."
-    return Grid(
-        "Trained, measured",
-        header,
-        [lines],
-        [note, "± is the standard deviation over seeds."],
-        range(2, len(header)),
-    )
+    schedule = f"{train.steps} steps of {train.batch}"
+    notes = [
+        f"An RPN for each set, {schedule}, scored on the validation split.",
+        "± is the standard deviation over seeds.",
+    ]
+    return Grid("Trained, measured", header, [lines], notes, range(2, len(header)))
 
 
-def _cells(numbers: dict[str, Any]) -> list[str]:
+def _scores(runs: list[Scores], metric: str) -> list[float]:
+    return [score for run in runs if (score := run[metric]) is not None]
+
+
+def _cells(numbers: Numbers) -> list[str]:
     return [
-        "n/a" if numbers[key] is None else format(numbers[key], form)
-        for key, (_, form) in _COLUMNS.items()
-        if key in numbers
+        "n/a" if value is None else format(value, _COLUMNS[key].number_format)
+        for key, value in numbers.items()
     ]
