@@ -13,6 +13,7 @@ from repro.files import atomic
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#999999", "#F0E442")
 _MOST_DRAWN = 100
 _SHOWN_SIDE = 560
+_MARK = b"Boxes drawn by fpn-repro"  # a JPEG comment
 
 
 def save_picture(
@@ -25,7 +26,15 @@ def save_picture(
         classes,
     )
     with atomic(path) as partial:
-        picture.save(partial, quality=90)
+        picture.save(partial, quality=90, comment=_MARK)
+
+
+def is_our_picture(path: Path) -> bool:
+    """Whether `save_picture` wrote it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _MARK in file.read(100)
 
 
 def against_truth(
