@@ -5,9 +5,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from repro.data.coco import read_records
 from repro.data.layouts import find_layout
+from repro.data.place import Place
 from repro.data.problems import Problems
-from repro.data.records import AnnotationFile, read_records
 from repro.errors import InputError, listing
 from repro.settings.request import DataSource
 
@@ -20,11 +21,9 @@ class Category(NamedTuple):
 
 def listed_names(meta: dict[str, Any]) -> list[str]:
     """The checkpoint's own list of classes. It is empty if there is none."""
-    match meta:
-        case {"dataset_meta": {"classes": names}} | {"dataset_meta": {"CLASSES": names}} if names:
-            pass
-        case _:
-            names = meta.get("CLASSES")
+    dataset = meta.get("dataset_meta")
+    dataset = dataset if isinstance(dataset, dict) else {}
+    names = dataset.get("classes") or dataset.get("CLASSES") or meta.get("CLASSES")
     if isinstance(names, str):  # `("cat")`, written for `("cat",)`
         return [names]
     if not isinstance(names, list | tuple):
@@ -65,9 +64,15 @@ def _classes_in(
 ) -> list[Category]:
     layout = find_layout(DataSource(data=data))
     training_split = layout.train or layout.val or next(iter(layout.splits))
-    classes = _categories(layout.splits[training_split].annotations)
+    classes = _categories(layout.splits[training_split])
     if names:
-        classes = _chosen(classes, names, in_listed_order, f"{source} has classes that {data}")
+        names = _as_spelled_in(classes, names)
+        if missing := sorted(set(names) - {category.name for category in classes}):
+            raise InputError(f"{source} has classes that {data} does not: {listing(missing)}.")
+        positions = {name: position for position, name in enumerate(names)}
+        classes = [category for category in classes if category.name in positions]
+        if in_listed_order or layout.splits[training_split].format != "coco":
+            classes.sort(key=lambda category: positions[category.name])
     if len(classes) > outputs:  # then an empty category, such as Roboflow's parent, had no output
         classes = [category for category in classes if category.has_boxes]
 
@@ -82,31 +87,22 @@ def _classes_in(
     if layout.val in (None, training_split):
         return classes
     # Results are scored against the validation file, which may number its categories otherwise.
-    scored = _categories(layout.splits[layout.val].annotations)
+    scored = _categories(layout.splits[layout.val])
     ids = {category.name: category.id for category in scored if category.has_boxes}
     return [category._replace(id=ids.get(category.name, category.id)) for category in classes]
 
 
-def _chosen(
-    categories: list[Category], names: list[str], in_listed_order: bool, complaint: str
-) -> list[Category]:
-    """The categories that `names` name. An underscore matches a space if nothing matches better."""
-    spellings = {_spaced(category.name): category.name for category in categories}
+def _as_spelled_in(categories: list[Category], names: list[str]) -> list[str]:
+    """An underscore matches a space, unless a category has that very name."""
     exact = {category.name for category in categories}
-    names = [name if name in exact else spellings.get(_spaced(name), name) for name in names]
-    if missing := [name for name in names if name not in exact]:
-        raise InputError(f"{complaint} does not: {listing(missing)}.")
-    positions = {name: position for position, name in enumerate(names)}
-    chosen = [category for category in categories if category.name in positions]
-    if in_listed_order:
-        chosen.sort(key=lambda category: positions[category.name])
-    return chosen
+    spellings = {_spaced(category.name): category.name for category in categories}
+    return [name if name in exact else spellings.get(_spaced(name), name) for name in names]
 
 
-def _categories(annotations: Path) -> list[Category]:
+def _categories(place: Place) -> list[Category]:
     """All of them, in the file's order. A `Split` has them sorted by id, and no parents."""
     problems = Problems()
-    content = read_records(annotations, AnnotationFile, problems)
+    content = read_records(place, problems)
     problems.raise_errors()
     assert content is not None
     used = {str(annotation.category_id) for annotation in content.annotations}
