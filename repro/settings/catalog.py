@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from repro.errors import InputError, unknown
 from repro.files import RESOURCES
@@ -48,8 +48,14 @@ class Profile(Settings):
     detector_settings: Layer = {}
 
 
+class ImageScale(_Written):
+    short_side: PositiveInt
+    object_scale: PositiveFloat
+
+
 class AnchorSet(_Written):
     title: str = ""
+    fitted_at: ImageScale | None = None  # at any other scale, the sizes follow the objects
     settings: Layer
 
 
@@ -98,17 +104,29 @@ class Catalog:
             raise unknown("recipe", base_name, recipes)
         rows = {**built_in_rows(), **custom.rows}
         _check_row_links(rows)
-        anchor_settings = anchor_set(anchors).settings if anchors else {}
-        return cls(
+        catalog = cls(
             recipe_name=Path(recipe).stem,
             base_name=base_name,
             profile_name=profile,
             base=read_settings(recipes[base_name], RecipeFile),
             custom=custom,
             profile=Profile(**profiles[profile]),
-            overrides=_merge(anchor_settings, _parse_overrides(overrides)),
+            overrides=_parse_overrides(overrides),
             rows=rows,
         )
+        return catalog._with_anchors(anchor_set(anchors)) if anchors else catalog
+
+    def _with_anchors(self, anchors: AnchorSet) -> Self:
+        """The set's settings go beneath those of `--set`."""
+        catalog = replace(self, overrides=_merge(anchors.settings, self.overrides))
+        if anchors.fitted_at is None or "sizes" in self.overrides.get("anchors", {}):
+            return catalog
+        shared = catalog.shared_settings("rpn")
+        # Objects grow with the short side, and a recipe multiplies sizes by the object scale.
+        growth = shared["input"]["short_side"] / anchors.fitted_at.short_side
+        factor = growth * (anchors.fitted_at.object_scale / shared["input"]["object_scale"])
+        sizes = [size * factor for size in shared["anchors"]["sizes"]]
+        return replace(self, overrides=_merge(catalog.overrides, {"anchors": {"sizes": sizes}}))
 
     def unchanged(self) -> Self:
         """The same built-in recipe and profile, without the user's file and flags."""
