@@ -3,6 +3,8 @@
 from baselines.mmdetection import operators  # noqa: F401  # isort: skip
 
 import math
+import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from mmengine.structures import InstanceData
 from torchvision.models.detection.anchor_utils import AnchorGenerator as TorchvisionAnchors
 from torchvision.models.detection.image_list import ImageList
 
+from repro.backend.card import load_card
 from repro.data.coco import read_annotations
 from repro.data.geometry import place_boxes, resized
 from repro.harness.parity import check_parity
@@ -148,7 +151,8 @@ def test_search_finds_planted_shapes_for_both_implementations(command, tmp_path)
     ]
     file = write_json(tmp_path / "a.json", coco_file(images))
     before, after = command(
-        "anchors search --no-plots --json --out found --budget 60000 --annotations", file
+        "anchors search --profile full --no-plots --json --out found --budget 60000 --annotations",
+        file,
     ).json
     assert before["objects"] == 27
     assert after["anchors_per_image"] == before["anchors_per_image"] / 3
@@ -164,6 +168,32 @@ def test_search_finds_planted_shapes_for_both_implementations(command, tmp_path)
     assert result.out.count(" mmdet ") == 2
     assert "AR1000 less" in result.out
     assert recipe_of("1c").anchors != recipe_with("found/searched.yaml").anchors
+
+
+@pytest.mark.parametrize("start", ["fpn", "c4-15"])
+def test_the_command_that_search_prints_trains_the_anchors_that_it_found(start, command, tmp_path):
+    data = write_dataset(tmp_path / "my data")
+    small = "--set backbone.weights=random --set backbone.width=8 --set train.steps=0"
+    result = command("anchors search --no-plots --json --start", start, small, "--data", data)
+    [line] = [line for line in result.err.splitlines() if "fpn-repro train" in line]
+    words = shlex.split(line.partition("fpn-repro")[2])
+
+    trained = command(*map(Path, words), "--json").json  # a path is not split at its spaces
+
+    recipe = load_card(tmp_path / trained["weights"]).recipe
+    held_out = place_objects(read_annotations(data), recipe.input)
+    assert cover(held_out, recipe).best_iou.mean() == pytest.approx(result.json[1]["mean_best_iou"])
+
+
+@pytest.mark.parametrize(("searched_at", "used_at"), [("quick", "full"), ("full", "quick")])
+def test_searched_anchors_fit_at_another_profile(searched_at, used_at, command, tmp_path):
+    rng = np.random.default_rng(0)
+    images = [(800, 800, [(*rng.uniform(50, 400, 2), 120, 240)]) for _ in range(10)]
+    file = write_json(tmp_path / "a.json", coco_file(images))
+    flags = "--no-plots --json --annotations", file, "--profile"
+    _, searched = command("anchors search", *flags, searched_at).json
+    [used] = command("anchors compare --sets outputs/anchors/searched.yaml", *flags, used_at).json
+    assert min(searched["mean_best_iou"], used["mean_best_iou"]) > 0.8
 
 
 @pytest.mark.parametrize(

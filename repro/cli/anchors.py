@@ -31,9 +31,11 @@ def show(
     as_json: Json = False,
 ) -> None:
     """The boxes of a set's first cell, and a drawing of them."""
-
     boxes, table = anchors.show(request, name)
-    print_json(boxes) if as_json else table.show()
+    if as_json:
+        print_json(boxes)
+    else:
+        table.show()
 
 
 @app.command()
@@ -52,17 +54,17 @@ def compare(
     plots: Plots = True,
     as_json: Json = False,
 ) -> None:
-    """How well each set covers the training objects. Without --train, the profile is `full` unless given."""
+    """How well each set covers the training objects.
 
+    Without --train, the profile is `full` unless given.
+    """
+    request = _with_annotations(request, annotations)
     trained_by = comma_list(impl) if train else []
-    conclude(
-        anchors.compare(_on(request, annotations), comma_list(sets), trained_by, seeds, plots),
-        as_json,
-    )
+    conclude(anchors.compare(request, comma_list(sets), trained_by, seeds, plots), as_json)
 
 
 @app.command()
-@with_flags(*flags.DATA, *_SETTINGS, "out", profile="full")
+@with_flags(*flags.DATA, *_SETTINGS, "out")
 def search(
     request: Request,
     annotations: Annotations = None,
@@ -76,15 +78,15 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Fit sizes and ratios on the training split, and report them on the validation split."""
+    request = _with_annotations(request, annotations)
+    conclude(anchors.search(request, start, budget, plots), as_json)
 
-    conclude(anchors.search(_on(request, annotations), start, budget, plots), as_json)
 
-
-def _on(request: Request, annotations: Path | None) -> Request:
-    if annotations and (request.data or not annotations.is_file()):
-        raise InputError(
-            "Give --data or --annotations, not both."
-            if request.data
-            else f"There is no file {annotations}."
-        )
-    return replace(request, data=annotations or request.data)
+def _with_annotations(request: Request, annotations: Path | None) -> Request:
+    if annotations is None:
+        return request
+    if request.data:
+        raise InputError("Give --data or --annotations, not both.")
+    if not annotations.is_file():
+        raise InputError(f"There is no file {annotations}.")
+    return replace(request, data=annotations)
