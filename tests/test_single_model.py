@@ -81,8 +81,8 @@ def test_the_python_interface(launched, tmp_path):
     np.testing.assert_array_equal(
         predictor(file).boxes, predictor(np.array(Image.open(file))).boxes
     )
-    with pytest.raises(api.ReproError, match="uint8"):
-        predictor(np.zeros((8, 8, 3)))
+    with pytest.raises(api.ReproError, match="not normalised"):
+        predictor(np.full((8, 8, 3), -1.0))
 
 
 def test_the_pyramid_and_the_rpn_are_plain_modules():

@@ -244,7 +244,7 @@ def _image_size(config: Config) -> Settings:
     steps = list(_test_steps(config))
     if not steps:
         return {}
-    scales = []
+    scales: list[list[int]] = []
     for step in steps:
         kind = _plain(step["type"])
         scale = _first(step, "scale", "img_scale", "scales")

@@ -93,11 +93,12 @@ def predict(
     results = predict_folder(predictor, images, out, min_score if pictures else None)
     if as_json:
         print_json(results)
-    else:
+    elif pictures:
         print(
-            f"{len(results)} boxes are in {out / 'results.json'}"
-            + f", and pictures in {out / 'pictures'}" * pictures
+            f"{len(results)} boxes are in {out / 'results.json'}, and pictures in {out / 'pictures'}"
         )
+    else:
+        print(f"{len(results)} boxes are in {out / 'results.json'}")
 
 
 @weights_app.command("import")

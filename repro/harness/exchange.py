@@ -1,6 +1,5 @@
 """Trained weights from and to MMDetection."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +19,11 @@ from baselines.mmdetection.names import our_name, their_name
 from repro.backend.card import ModelCard
 from repro.backend.checkpoint import State, check_fit, load_model, save_model
 from repro.backend.foreign import read_foreign
-from repro.errors import InputError, UnsupportedError
+from repro.errors import InputError, UnsupportedError, unknown
 from repro.files import atomic
 from repro.harness.imported_classes import listed_names, output_classes
 from repro.model.detector import Detector
+from repro.settings.changes import flattened
 from repro.settings.recipe import Recipe
 from repro.settings.request import Request
 from repro.settings.yaml_files import explain
@@ -88,19 +88,30 @@ def _check_target(target: Path, suffixes: list[str]) -> None:
         raise InputError(f"{target} exists already. Remove it, or choose another name.")
 
 
+def _chosen_settings(request: Request) -> Settings:
+    """Those that the user wrote."""
+    catalog = request.catalog()
+    values = flattened(catalog.shared_settings("faster"))
+    names = sorted(catalog.typed_settings())
+    for name in names:
+        if name not in values:
+            raise unknown("setting", name, values)
+    return {name: values[name] for name in names}
+
+
 def _exported_card(meta: dict[str, Any], request: Request, source: Path) -> ModelCard:
     try:
         card = ModelCard.model_validate_json(meta[_CARD_KEY])
     except ValidationError as error:
         raise InputError(f"{source} is damaged, or is from a newer fpn-repro.") from error
-    recipe = _with_settings(card.recipe, request.catalog().changes, source)
+    recipe = _with_settings(card.recipe, _chosen_settings(request), source)
     return card.model_copy(update={"recipe": recipe})
 
 
 def _describe(
     weights: dict[str, Tensor], meta: dict[str, Any], request: Request, source: Path
 ) -> Imported:
-    chosen = request.catalog().changes
+    chosen = _chosen_settings(request)
     config = _config(meta, chosen, source)
     try:
         stated = settings_of(config, chosen)
@@ -114,7 +125,7 @@ def _describe(
         )
 
     is_detector = any(name.startswith("roi_head.") for name in weights)
-    base = replace(request, overrides=["backbone.weights=random"]).catalog()
+    base = request.catalog().unchanged()
     settings = {"backbone.weights": "random"} | _architecture(weights) | stated | chosen
     recipe = _with_settings(base.recipe("joint" if is_detector else "1c"), settings, source)
     if "anchors.sizes" in stated and "anchors.sizes" not in chosen:
@@ -188,8 +199,6 @@ def _with_settings(recipe: Recipe, settings: Settings, source: Path) -> Recipe:
     content = recipe.model_dump()
     for name, value in settings.items():
         section, key = name.split(".", 1)
-        if not isinstance(content.get(section), dict):
-            raise InputError(f"Unknown setting {name!r}.")
         content[section][key] = value
     try:
         return Recipe.model_validate(content)

@@ -1,9 +1,9 @@
 """A trained model's boxes on any images."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -19,18 +19,17 @@ from repro.engine.anchor_samples import padded
 from repro.engine.feed import on_device
 from repro.engine.predict import build_model, predict_batch
 from repro.errors import InputError, listing
-from repro.files import write_text
+from repro.harness.given_images import GivenImage, as_pixels
+from repro.harness.predict_files import PredictFiles
 from repro.harness.single import checked_cards
 from repro.model.detector import Batch
 from repro.report.pictures import save_picture
 from repro.runs.environment import choose_device
 from repro.runs.progress import messages
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
-
 
 class Predictor:
-    """Call it with an image file, or with 8-bit RGB pixels [H, W, 3]."""
+    """Call it with a path, a PIL image, an RGB array or tensor, or a list of those."""
 
     def __init__(
         self,
@@ -49,76 +48,75 @@ class Predictor:
             Predictor(proposer, device=device, precision=precision) if proposer else None
         )
 
-    def __call__(self, image: str | Path | Array) -> ImageDetections:
-        pixels = image if isinstance(image, np.ndarray) else read_image(str(image))
-        if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
-            raise InputError(
-                f"Pixels must be uint8 of shape [H, W, 3], not {pixels.dtype} of shape {pixels.shape}."
-            )
-        recipe, original = self.card.recipe, (pixels.shape[0], pixels.shape[1])
-        size = resized(original, recipe.input)
+    @overload
+    def __call__(self, image: GivenImage) -> ImageDetections: ...
+
+    @overload
+    def __call__(
+        self, image: list[GivenImage] | tuple[GivenImage, ...]
+    ) -> list[ImageDetections]: ...
+
+    def __call__(self, image: Any) -> ImageDetections | list[ImageDetections]:
+        if isinstance(image, list | tuple):
+            return [self._predict(as_pixels(item)) for item in image]
+        return self._predict(as_pixels(image))
+
+    def _predict(self, pixels: Array) -> ImageDetections:
+        recipe = self.card.recipe
+        file_size = (pixels.shape[0], pixels.shape[1])
+        size = resized(file_size, recipe.input)
         images = np.zeros((1, *canvas([size], recipe.input), 3), dtype=np.uint8)
-        place_image(pixels, size, False, images[0])
-        batch, count = (
-            Batch(torch.from_numpy(images), torch.tensor([size])),
-            recipe.rpn.test_proposals,
-        )
+        place_image(pixels, size, flip=False, canvas=images[0])
+        batch = Batch(torch.from_numpy(images), torch.tensor([size]))
         if self.proposer:
-            proposals = place_boxes(self.proposer(pixels).boxes[:count], original, size, flip=False)
+            count = recipe.rpn.test_proposals
+            proposals = self.proposer._predict(pixels).boxes[:count]
+            proposals = place_boxes(proposals, file_size, size, flip=False)
             batch = batch._replace(proposals=padded(proposals, count)[None])
         batch = on_device(batch, self.device.name)
-        return predict_batch(self.model, self.device, batch, iter([original]))[0]
+        [detections] = predict_batch(self.model, self.device, batch, iter([file_size]))
+        return detections
 
 
 def predict_folder(
     predictor: Predictor, images: Path, out: Path, least_drawn: float | None
 ) -> list[dict[str, Any]]:
-    """Write `results.json` to `out`, and unless `least_drawn` is None, pictures of the boxes that score that much."""
-    root = images if images.is_dir() else images.parent
-    pictures = out.resolve() / "pictures"
-    if root.resolve().is_relative_to(pictures):
-        raise InputError(
-            f"The images lie in {pictures}, where the pictures would go. Choose another --out."
-        )
-    files = sorted(_image_files(images, pictures)) if images.is_dir() else [images]
-    if not files:
-        raise InputError(f"{images} holds no image ({', '.join(sorted(IMAGE_SUFFIXES))}).")
-    faults = inspect_images(np.array(list(map(str, files)))).fault
-    if problems := [
-        f"\n  {file}: {fault}" for file, fault in zip(files, faults, strict=True) if fault
-    ]:
-        raise InputError(f"{len(problems)} images cannot be used:{listing(problems, 20)}")
+    """Write `results.json` to `out`, and pictures of the boxes that score `least_drawn` or more.
 
-    names, found = [file.relative_to(root).as_posix() for file in files], []
-    for name in track(
-        names, "Predicting", console=messages, transient=True, disable=not messages.is_terminal
-    ):
-        pixels = read_image(str(root / name))
-        found.append(predictor(pixels))
+    If that is None, no picture is drawn.
+    """
+    files = PredictFiles(images, out)
+    if least_drawn is not None:
+        files.refuse_replacing_others_pictures()
+    _refuse_unusable([str(files.root / name) for name in files.names])
+
+    found = []
+    hidden = not messages.is_terminal
+    for name in track(files.names, "Predicting", console=messages, transient=True, disable=hidden):
+        pixels = read_image(str(files.root / name))
+        in_image = predictor(pixels)
+        found.append(in_image)
         if least_drawn is not None:
-            save_picture(
-                pictures / f"{name}.jpg", pixels, found[-1], predictor.classes, least_drawn
-            )
+            save_picture(files.picture_of(name), pixels, in_image, predictor.classes, least_drawn)
 
     detections = Detections.collect(found)
-    # COCO names an image by its number, so such a name is the id. Any other image is known by its path.
-    stems = [Path(name).stem for name in names]
-    numbered = all(stem.isdecimal() for stem in stems) and len(
-        {int(stem) for stem in stems}
-    ) == len(stems)
-    ids = [
-        json.dumps(int(stem) if numbered else name) for stem, name in zip(stems, names, strict=True)
-    ]
-    results = detections.as_coco(ids, predictor.card.class_ids)
+    results = detections.as_coco(_image_ids(files.names), predictor.card.class_ids)
     for result, image, label in zip(results, detections.images, detections.labels, strict=True):
-        result |= {"file_name": names[image], "category": predictor.classes[label]}
-    write_text(out / "results.json", json.dumps(results))
+        result["file_name"] = files.names[image]
+        result["category"] = predictor.classes[label]
+    files.write_results(results)
     return results
 
 
-def _image_files(folder: Path, earlier_output: Path) -> Iterator[Path]:
-    for file in folder.rglob("*"):
-        hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        is_image = file.suffix.lower() in IMAGE_SUFFIXES and file.is_file()
-        if is_image and not hidden and not file.resolve().is_relative_to(earlier_output):
-            yield file
+def _refuse_unusable(images: list[str]) -> None:
+    faults = zip(images, inspect_images(np.array(images)).fault, strict=True)
+    if problems := [f"\n  {image}: {fault}" for image, fault in faults if fault]:
+        raise InputError(f"{len(problems)} images cannot be used:{listing(problems, 20)}")
+
+
+def _image_ids(names: Sequence[str]) -> list[str]:
+    """As JSON text. COCO names an image by its id. Other images are known by their paths."""
+    stems = [Path(name).stem for name in names]
+    numbers = [int(stem) for stem in stems if stem.isdecimal()]
+    ids = numbers if len(set(numbers)) == len(names) else names
+    return [json.dumps(id_) for id_ in ids]

@@ -1,11 +1,13 @@
 """Which files `predict` reads, and which it may replace: only those that it wrote itself."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from repro.data.images import IMAGE_SUFFIXES
 from repro.data.place import files_under
 from repro.errors import InputError, listing
-from repro.files import read_json
+from repro.files import read_json, write_text
 from repro.report.pictures import is_our_picture
 
 _RECORD_KEYS = ["image_id", "category_id", "bbox", "score", "file_name", "category"]
@@ -34,6 +36,9 @@ class PredictFiles:
 
     def picture_of(self, name: str) -> Path:
         return self.pictures / f"{name}.jpg"
+
+    def write_results(self, results: list[dict[str, Any]]) -> None:
+        write_text(self.results, json.dumps(results) + "\n")
 
     def refuse_replacing_others_pictures(self) -> None:
         targets = [self.picture_of(name) for name in self.names]
