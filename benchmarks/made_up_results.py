@@ -11,13 +11,14 @@ from repro.data.split import Detections, ImageDetections, Split
 
 def write_results(file: Path, split: Split, count: int, every: int = 1, seed: int = 0) -> None:
     """`count` boxes on one image in `every`."""
-    found, rng = [], np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
+    found = []
     for image in range(len(split)):
-        own = count * (image % every == 0)
-        labels = rng.choice(
-            [*split.objects(image)[1], *rng.integers(len(split.classes), size=8)], own
-        )
-        found.append(ImageDetections(scattered_boxes(split, image, own), rng.random(own), labels))
+        boxes = count if image % every == 0 else 0
+        _, present = split.objects(image)
+        labels = rng.choice([*present, *rng.integers(len(split.classes), size=8)], boxes)
+        scores = rng.random(boxes)
+        found.append(ImageDetections(scattered_boxes(split, image, boxes), scores, labels))
     results = Detections.collect(found)
     rounded = Detections(
         results.images, results.xywh.round(2), results.scores.round(6), results.labels

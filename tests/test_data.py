@@ -4,27 +4,17 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import coco_file, recipe_of, write_dataset, write_json, write_split
+from data_files import INPUT, edit, opened
+from helpers import coco_file, recipe_of, write_dataset, write_split
 from PIL import Image
 
 from repro.data import scenes
 from repro.data.coco import read_annotations
-from repro.data.dataset import open_dataset
 from repro.data.geometry import canvas, resized
-from repro.data.images import read_image
 from repro.data.plan import Plan
 from repro.data.proposals import read_proposals, scattered_boxes, write_proposals
+from repro.data.split import Detections, Split
 from repro.errors import InputError
-from repro.settings.request import DataSource
-
-INPUT = recipe_of("1c", profile="full").input
-
-
-def edit(root, split, change):
-    path = root / "annotations" / f"instances_{split}2017.json"
-    content = json.loads(path.read_text())
-    change(content)
-    write_json(path, content)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -45,23 +35,39 @@ def test_real_exports_load(real_data):
 @pytest.mark.parametrize(
     ("split", "change", "message"),
     [
-        ("train", lambda c: c.pop("categories"), "missing required field `categories`"),
+        ("train", lambda file: file.pop("categories"), "missing required field `categories`"),
         (
             "train",
-            lambda c: c["annotations"][1].update(bbox=[1, 2, 3]),
+            lambda file: file["annotations"][1].update(bbox=[1, 2, 3]),
             "annotations[1]: Expected `array` of length 4",
         ),
-        ("train", lambda c: c["annotations"][1].update(bbox=[1, 2, 3, float("nan")]), "finite"),
         (
             "train",
-            lambda c: c["annotations"][1].update(image_id=77),
+            lambda file: file["annotations"][1].update(bbox=[1, 2, 3, float("nan")]),
+            "finite",
+        ),
+        (
+            "train",
+            lambda file: file["annotations"][1].update(image_id=77),
             "does not list (1): 77 (first in record 1)",
         ),
-        ("train", lambda c: c["images"][1].update(id=1), "more than one image (1): 1"),
-        ("train", lambda c: [one.update(iscrowd=1) for one in c["annotations"]], "no training box"),
-        ("val", lambda c: c["images"][0].update(file_name="gone.png"), "gone.png: No such file"),
-        ("val", lambda c: c["images"][0].update(width=160), "is 80x60, but annotated as 160x60"),
-        ("val", lambda c: c["categories"][0].update(name="cow"), "not trained on (1): cow"),
+        ("train", lambda file: file["images"][1].update(id=1), "more than one image (1): 1"),
+        (
+            "train",
+            lambda file: [box.update(iscrowd=1) for box in file["annotations"]],
+            "no training box",
+        ),
+        (
+            "val",
+            lambda file: file["images"][0].update(file_name="gone.png"),
+            "gone.png: No such file",
+        ),
+        (
+            "val",
+            lambda file: file["images"][0].update(width=160),
+            "is 80x60, but annotated as 160x60",
+        ),
+        ("val", lambda file: file["categories"][0].update(name="cow"), "not trained on (1): cow"),
     ],
 )
 def test_bad_data_is_refused_before_any_work(split, change, message, command, launched, tmp_path):
@@ -82,13 +88,13 @@ def test_broken_json_is_named(text, message, tmp_path):
 
 def test_splits_are_matched_by_class_name_and_keep_their_own_ids(tmp_path):
     def exchange_ids(content):
-        for one in content["categories"]:
-            one["id"] = 3 - one["id"]
-        for one in content["annotations"]:
-            one["category_id"] = 3 - one["category_id"]
+        for category in content["categories"]:
+            category["id"] = 3 - category["id"]
+        for annotation in content["annotations"]:
+            annotation["category_id"] = 3 - annotation["category_id"]
 
     edit(write_dataset(tmp_path), "val", exchange_ids)
-    dataset = open_dataset(DataSource(data=tmp_path), INPUT)
+    dataset = opened(tmp_path)
     assert dataset.val.labels.tolist() == dataset.train.labels.tolist() == [0, 1, 1]
     assert dataset.val.class_ids.tolist() == ["2", "1"]
 
@@ -102,7 +108,7 @@ def test_empty_boxes_are_kept_for_scoring_but_not_trained_on(tmp_path):
 
 def test_the_fingerprint_follows_content_and_not_location(tmp_path):
     def fingerprint(name):
-        return open_dataset(DataSource(data=tmp_path / name), INPUT).fingerprint
+        return opened(tmp_path / name).fingerprint
 
     for name in "bcd":
         shutil.copytree(write_dataset(tmp_path / "a"), tmp_path / name)
@@ -114,30 +120,11 @@ def test_the_fingerprint_follows_content_and_not_location(tmp_path):
     assert len({fingerprint(name) for name in "acd"}) == 3
 
 
-@pytest.mark.parametrize(
-    ("mode", "kind"), [("L", "JPEG"), ("RGBA", "PNG"), ("P", "PNG"), ("CMYK", "JPEG")]
-)
-def test_any_colour_mode_gives_rgb(mode, kind, tmp_path):
-    picture = Image.new("RGB", (8, 6), (204, 102, 51)).convert(mode)
-    picture.save(tmp_path / "é.jpg", kind)
-    np.testing.assert_allclose(
-        read_image(str(tmp_path / "é.jpg")), np.array(picture.convert("RGB")), atol=3
-    )
-
-
-def test_a_truncated_image_is_named_and_never_read_in_part(tmp_path):
-    Image.effect_noise((64, 64), 50).save(tmp_path / "cut.jpg")
-    whole = (tmp_path / "cut.jpg").read_bytes()
-    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
-    with pytest.raises(InputError, match=r"cut\.jpg is damaged"):
-        read_image(str(tmp_path / "cut.jpg"))
-
-
 def test_generated_scenes_repeat_and_spread_like_coco(tmp_path, monkeypatch):
-    first = open_dataset(DataSource(), INPUT)
+    first = opened()
     monkeypatch.setenv("FPN_REPRO_CACHE", str(tmp_path))
     assert scenes.generated_scenes().is_relative_to(tmp_path)
-    assert open_dataset(DataSource(), INPUT).fingerprint == first.fingerprint
+    assert opened().fingerprint == first.fingerprint
     shares = np.bincount(np.digitize(first.train.areas, [32**2, 96**2])) / len(first.train.areas)
     np.testing.assert_allclose(shares, [0.41, 0.34, 0.24], atol=0.12)
 
@@ -164,11 +151,8 @@ def test_the_plan_shows_every_image_equally_often_and_needs_no_history(tmp_path)
     assert Counter(view.image for view in views) == dict.fromkeys(range(10), 40)
     assert all(len({view.canvas for view in step}) == 1 for step in steps)
     assert 160 < sum(view.flip for view in views) < 240
-    assert (
-        Plan(split, recipe, seed=0).groups(57)
-        == [steps[57][:2], steps[57][2:]]
-        != Plan(split, recipe, 1).groups(57)
-    )
+    assert Plan(split, recipe, seed=0).groups(57) == [steps[57][:2], steps[57][2:]]
+    assert Plan(split, recipe, seed=1).groups(57) != plan.groups(57)
 
 
 def test_stored_proposals_take_eight_bytes_each_and_keep_a_hundredth_of_a_pixel(tmp_path):
@@ -188,5 +172,25 @@ def test_stored_proposals_take_eight_bytes_each_and_keep_a_hundredth_of_a_pixel(
 
 
 def test_a_split_holds_no_python_object_for_a_forked_worker_to_copy(tmp_path):
-    split = open_dataset(DataSource(data=write_dataset(tmp_path)), INPUT).train
+    split = opened(write_dataset(tmp_path)).train
     assert [name for name, value in vars(split).items() if value.dtype.hasobject] == []
+
+
+def test_a_split_stored_without_the_newer_fields_loads(tmp_path):
+    split = write_split(tmp_path, [(50, 50, [(1, 1, 9, 9)])])
+    newer = ("lvis_rules", "absent", "incomplete")
+    older = {name: array for name, array in split.arrays().items() if name not in newer}
+    np.savez(tmp_path / "old.npz", **older)
+    assert Split.load(tmp_path / "old.npz").stored_in(tmp_path, "a") == split.stored_in(
+        tmp_path, "a"
+    )
+
+
+@pytest.mark.parametrize("best_first", [False, True])
+def test_detections_sort_by_image_then_score_and_ties_keep_their_order(best_first):
+    rng = np.random.default_rng(0)
+    images, scores = rng.integers(5, size=200), rng.integers(10, size=200) / 10
+    if best_first:
+        scores = np.sort(scores)[::-1]
+    found = Detections.in_order(images, np.zeros((200, 4)), scores, labels=np.arange(200))
+    assert found.labels.tolist() == sorted(range(200), key=lambda k: (images[k], -scores[k]))

@@ -22,7 +22,8 @@ def server(monkeypatch, tmp_path):
         with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
             for member, data in members.items():
                 archive.writestr(member, data)
-        data, official = content.getvalue(), download.ARCHIVES[name]
+        data = content.getvalue()
+        official = download.ARCHIVES[name]
         state.files[f"/{official.path}"] = data
         sizes = {
             "size": len(data),
@@ -33,7 +34,7 @@ def server(monkeypatch, tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            start = int(self.headers["Range"][6:-1]) * state.ranges
+            start = int(self.headers["Range"][6:-1]) if state.ranges else 0
             state.starts.append(start)
             self.send_response(206 if state.ranges else 200)
             self.send_header("Content-Length", len(state.files[self.path]) - start)
@@ -49,10 +50,9 @@ def server(monkeypatch, tmp_path):
         )
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
-        state.offer, state.command = (
-            offer,
-            f"data download coco --out coco --mirror http://127.0.0.1:{http.server_port}",
-        )
+        mirror = f"http://127.0.0.1:{http.server_port}"
+        state.offer = offer
+        state.command = f"data download coco --out coco --mirror {mirror}"
         yield state
         http.shutdown()
 
@@ -60,11 +60,9 @@ def server(monkeypatch, tmp_path):
 def test_it_fetches_only_what_is_asked_for_and_missing(server, command, tmp_path):
     assert command(server.command, "--val-only").status == 0
     assert (len(server.starts), (tmp_path / "coco/train2017").exists()) == (2, False)
-    assert (command(server.command).status, command(server.command).status, len(server.starts)) == (
-        0,
-        0,
-        3,
-    )
+    for _ in range(2):
+        assert command(server.command).status == 0
+        assert len(server.starts) == 3
     assert command("data check coco --json").json == command("data check source --json").json
     assert not list(tmp_path.glob("coco/**/*.zip"))
 
@@ -76,7 +74,8 @@ def test_a_broken_connection_is_resumed(server, command):
 
 
 def test_a_server_that_cannot_resume_is_given_up_on_and_then_started_over_with(server, command):
-    server.most, server.ranges = 100, False
+    server.most = 100
+    server.ranges = False
     result = command(server.command)
     assert (result.status, "carries on from here" in result.err) == (1, True)
     server.most = 10**9
@@ -86,21 +85,17 @@ def test_a_server_that_cannot_resume_is_given_up_on_and_then_started_over_with(s
 def test_a_wrong_archive_is_not_unpacked(server, command, tmp_path):
     server.files["/zips/val2017.zip"] = server.files["/zips/val2017.zip"][:-1] + b"!"
     result = command(server.command)
-    assert (
-        result.status,
-        "SHA-256 differs" in result.err,
-        (tmp_path / "coco/val2017").exists(),
-    ) == (1, True, False)
+    assert result.status == 1
+    assert "SHA-256 differs" in result.err
+    assert not (tmp_path / "coco/val2017").exists()
 
 
 def test_an_archive_of_the_users_is_used_and_kept(server, command, tmp_path):
     (tmp_path / "coco").mkdir()
     (tmp_path / "coco/val2017.zip").write_bytes(server.files.pop("/zips/val2017.zip"))
     assert command(server.command).status == 0
-    assert [(tmp_path / "coco" / name).exists() for name in ("val2017.zip", "val2017/1.png")] == [
-        True,
-        True,
-    ]
+    assert (tmp_path / "coco/val2017.zip").exists()
+    assert (tmp_path / "coco/val2017/1.png").exists()
 
 
 def test_a_path_that_leaves_the_folder_is_refused(server, command, tmp_path):

@@ -92,7 +92,8 @@ def test_only_the_best_scored_proposals_count_and_empty_images_count_too(matchin
 def test_ids_are_opaque(ids, score):
     truth = coco_file([(50, 50, [(0, 0, 10, 10)]), (50, 50, [(20, 20, 10, 10)])])
     for image, annotation, id_ in zip(truth["images"], truth["annotations"], ids, strict=True):
-        image["id"], annotation["image_id"], annotation["id"] = id_, str(id_), 0
+        image["id"] = id_
+        annotation.update(image_id=str(id_), id=0)
         del annotation["area"], annotation["iscrowd"]
     results = results_of((0, 0, 10, 10), image=ids[0]) + results_of((20, 20, 10, 10), image=ids[1])
     scores = score(truth, results, "--per-class")
@@ -168,22 +169,24 @@ def iou(a, b):
 def brute_force_recall(truth, results, count, low=0, high=1e10):
     overlaps = []
     for image in truth["images"]:
-        mine = [one for one in truth["annotations"] if one["image_id"] == image["id"]]
-        objects = [one["bbox"] for one in mine if not one["iscrowd"] and low <= one["area"] <= high]
-        ranked = sorted(
-            (one for one in results if one["image_id"] == image["id"]),
-            key=lambda one: -one["score"],
-        )
-        proposals = [one["bbox"] for one in ranked[:count]]
+        objects = [
+            annotation["bbox"]
+            for annotation in truth["annotations"]
+            if annotation["image_id"] == image["id"]
+            if not annotation["iscrowd"] and low <= annotation["area"] <= high
+        ]
+        in_image = [record for record in results if record["image_id"] == image["id"]]
+        ranked = sorted(in_image, key=lambda record: -record["score"])
+        proposals = [record["bbox"] for record in ranked[:count]]
         while objects and proposals:
             best, object_, proposal = max((iou(a, b), a, b) for a in objects for b in proposals)
             objects.remove(object_)
             proposals.remove(proposal)
             overlaps.append(best)
         overlaps += [0] * len(objects)
-    return (
-        100 * np.mean(np.array(overlaps)[:, None] >= np.arange(10, 20) / 20) if overlaps else None
-    )
+    if not overlaps:
+        return None
+    return 100 * np.mean(np.array(overlaps)[:, None] >= np.arange(10, 20) / 20)
 
 
 @settings(max_examples=25)

@@ -78,7 +78,7 @@ def _parse(place: Place) -> dict[str, Array]:
     problems = Problems()
     arrays: dict[str, Array] = {}
     try:
-        if content := _read_records(place, problems):
+        if content := read_records(place, problems):
             split, groupings = as_arrays(content, place.annotations, problems)
             arrays = split.arrays() | {"groupings": groupings}
     except InputError as error:
@@ -86,7 +86,8 @@ def _parse(place: Place) -> dict[str, Array]:
     return arrays | {"problems": np.array(json.dumps(problems.found))}
 
 
-def _read_records(place: Place, problems: Problems) -> AnnotationFile | None:
+def read_records(place: Place, problems: Problems) -> AnnotationFile | None:
+    """In the order of their file. None if they have errors."""
     match place.format:
         case "coco":
             return read_annotation_records(place.annotations, problems)

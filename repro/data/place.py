@@ -2,11 +2,12 @@
 
 import os
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
+from repro.data.cache import stamps
 from repro.data.content import read_entries
 
 
@@ -17,6 +18,16 @@ class Place(NamedTuple):
     other_images: tuple[Path, ...] = ()  # folders to try if the images are not in `images`
     members: tuple[Path, ...] = ()  # lists or folders of its images, if it does not take all
     description: Path | None = None  # YOLO's data.yaml
+
+
+def image_folder(place: Place, file_names: Sequence[str]) -> Path:
+    """Of the folders that the layout allows, the first that holds the most of a few images."""
+    names = file_names[:: max(1, len(file_names) // 20)]
+
+    def images_in(folder: Path) -> int:
+        return int(stamps(folder / name for name in names).any(axis=1).sum())
+
+    return max([place.images, *place.other_images], key=images_in)
 
 
 def children(folder: Path) -> list[Path]:

@@ -71,13 +71,13 @@ def user_ids(ids: Array) -> list[Any]:
     return json.loads(f"[{','.join(ids.tolist())}]")
 
 
-def match_files(names: Sequence[object], truth: Split) -> Array:
-    """[names] The image that each file name or stem means; -1 if none does or several do.
+def match_files(names: Sequence[object], files: Sequence[str]) -> Array:
+    """[names] Which of the `files` each name or stem means; -1 if none, or if that is unclear.
 
-    Of the truth's files with that stem, it is the one whose path ends most like the name.
+    Of the files with that stem, it is the one whose path ends most like the name.
     """
     by_stem = defaultdict(list)
-    for image, file in enumerate(map(plain_name, truth.files.tolist())):
+    for image, file in enumerate(map(plain_name, files)):
         by_stem[_stem(file)].append((image, file))
     by_path = {file: image for entries in by_stem.values() for image, file in entries}
 
@@ -116,7 +116,7 @@ def _images_by_name(
     files = truth.files.tolist()
     if None in names or len(set(files)) < len(files) or "" in files:
         return None
-    positions = match_files(names, truth)
+    positions = match_files(names, files)
     if (positions < 0).all():
         what = "file names that the annotations do not have, so the image ids are used"
         problems.add("warning", path, what, names)
@@ -139,12 +139,15 @@ def _images_by_id(
     records: Sequence[Result], truth: Split, path: Path, problems: Problems
 ) -> References:
     ids, which = distinct(records, "image_id")
-    positions = positions_in(user_ids(truth.image_ids), ids)
+    listed = user_ids(truth.image_ids)
+    positions = positions_in(listed, ids)
     if (positions < 0).any():
-        as_names = match_files(ids, truth)
-        if (as_names >= 0).all() and len(set(as_names.tolist())) == len(ids):
-            problems.add("repaired", path, "image ids that are the names of files", ids)
-            return References(ids, which, as_names)
+        # The ids of VOC and YOLO data are stems themselves, such as 000139.
+        for files in (truth.files.tolist(), [f"{id_}.jpg" for id_ in listed]):
+            as_names = match_files(ids, files)
+            if (as_names >= 0).all() and len(set(as_names.tolist())) == len(ids):
+                problems.add("repaired", path, "image ids that are the names of files", ids)
+                return References(ids, which, as_names)
     report_unlisted(ids, which, positions, "image", path, problems)
     return References(ids, which, positions)
 

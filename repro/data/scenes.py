@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from repro.data.geometry import Size
 from repro.data.split import Array
-from repro.files import cache_folder, digest, source_digest, write_text
+from repro.files import cache_folder, digest, file_digest, write_text
 
 IMAGE_COUNTS = {"train2017": 256, "val2017": 64}
 # Half of COCO's width and height, with objects as large in pixels as COCO's, so that a small
@@ -39,7 +39,7 @@ OUTLINES = {
 def generated_scenes(size: Size | None = None, objects: int | None = None, times: int = 1) -> Path:
     """The folder of scenes in the user's cache, drawn on first use. With `size`, there are a few of
     that size only, and with `objects`, that many in each. `times` multiplies their number."""
-    version = digest([source_digest(Path(__file__)), size, objects, times])
+    version = digest([file_digest(Path(__file__)), size, objects, times])
     root = cache_folder() / f"scenes-{version}"
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "lock"):

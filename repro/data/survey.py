@@ -14,7 +14,7 @@ from repro.data.coco import in_folder, parse_annotations
 from repro.data.fingerprint import content_hashes
 from repro.data.inspection import Facts, inspect_images, relocate
 from repro.data.layouts import Layout
-from repro.data.place import Place
+from repro.data.place import image_folder
 from repro.data.problems import Kind, Problems
 from repro.data.split import Array, Split
 
@@ -40,7 +40,7 @@ class Survey:
             what = "categories that only group others and have no boxes"
             self.problems.add("dropped", place.annotations, what, split.classes[groupings].tolist())
             self._file_names[name] = split.files.tolist()
-            self._folders[name] = _image_folder(place, self._file_names[name]).resolve()
+            self._folders[name] = image_folder(place, self._file_names[name]).resolve()
             self.splits[name] = in_folder(split.without_classes(groupings), self._folders[name])
 
     def with_classes(self, name: str, classes: Sequence[str], class_ids: Sequence[str]) -> Split:
@@ -138,16 +138,6 @@ def shared_images(files: Array, others: Array) -> Array:
     hashes = set(content_hashes([file for file in suspects if Path(file).is_file()]))
     shared[shared] = [found in hashes for found in content_hashes(files[shared].tolist())]
     return shared
-
-
-def _image_folder(place: Place, file_names: Sequence[str]) -> Path:
-    """Of the folders that the layout allows, the first that holds the most of a few images."""
-    names = file_names[:: max(1, len(file_names) // 20)]
-
-    def images_in(folder: Path) -> int:
-        return int(stamps(folder / name for name in names).any(axis=1).sum())
-
-    return max([place.images, *place.other_images], key=images_in)
 
 
 def _size_text(size: Array) -> str:

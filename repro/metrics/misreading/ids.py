@@ -18,9 +18,10 @@ class IdReading(NamedTuple):
 def image_readings(images: References, truth: Split) -> Iterator[IdReading]:
     if images.by_name:
         return
+    by_stem = match_files(images.keys, truth.files.tolist())
     readings = [
         *_shifted(images, truth.image_ids),
-        IdReading("are the numbers in the images' file names", match_files(images.keys, truth)),
+        IdReading("are the numbers in the images' file names", by_stem),
         *_counted(images, np.arange(len(truth)), "the images in order of id"),
         *_counted(images, np.argsort(truth.files), "the images in order of name"),
     ]
