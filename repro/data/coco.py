@@ -87,6 +87,7 @@ def _parse(place: Place) -> dict[str, Array]:
 
 
 def read_records(place: Place, problems: Problems) -> AnnotationFile | None:
+    """In the order of their file. None if they have errors."""
     match place.format:
         case "coco":
             return read_annotation_records(place.annotations, problems)

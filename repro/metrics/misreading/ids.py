@@ -18,9 +18,10 @@ class IdReading(NamedTuple):
 def image_readings(images: References, truth: Split) -> Iterator[IdReading]:
     if images.by_name:
         return
+    by_stem = match_files(images.keys, truth.files.tolist())
     readings = [
         *_shifted(images, truth.image_ids),
-        IdReading("are the numbers in the images' file names", match_files(images.keys, truth)),
+        IdReading("are the numbers in the images' file names", by_stem),
         *_counted(images, np.arange(len(truth)), "the images in order of id"),
         *_counted(images, np.argsort(truth.files), "the images in order of name"),
     ]
@@ -56,8 +57,9 @@ def _counted(references: References, order: Array, what: str) -> Iterator[IdRead
 def _plausible(readings: list[IdReading], given: References) -> Iterator[IdReading]:
     """Those that are new, and that explain as many of the ids as the plain reading does."""
     seen = {given.positions.tobytes()}
+    explained = max(1, int((given.positions >= 0).sum()))
     for reading in readings:
-        explains_enough = (reading.positions >= 0).sum() >= max(1, (given.positions >= 0).sum())
+        explains_enough = (reading.positions >= 0).sum() >= explained
         if explains_enough and reading.positions.tobytes() not in seen:
             seen.add(reading.positions.tobytes())
             yield reading
