@@ -112,6 +112,10 @@ def test_settings_that_the_user_wrote_win_over_the_config(checkpoint, import_, t
     assert recipe.anchor_sizes(2) == (12,)
 
 
+def test_a_mistyped_setting_is_named(checkpoint, import_):
+    assert "Did you mean 'input.short_side'" in import_(checkpoint, "--set inptu.short_side=9").err
+
+
 def test_a_checkpoint_in_the_format_of_2020(checkpoint, import_, tmp_path):
     checkpoint["meta"] = {"CLASSES": ("cat", "dog"), "config": CONFIG_OF_2020}
     assert import_(checkpoint, zipped=False).status == 0

@@ -88,17 +88,15 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """A model's boxes on any images, as COCO results and as pictures."""
-
     predictor = Predictor(weights, proposer, device=request.device, precision=request.precision)
     results = predict_folder(predictor, images, out, min_score if pictures else None)
+    counted = f"{len(results)} boxes are in {out / 'results.json'}"
     if as_json:
         print_json(results)
     elif pictures:
-        print(
-            f"{len(results)} boxes are in {out / 'results.json'}, and pictures in {out / 'pictures'}"
-        )
+        print(f"{counted}, and pictures in {out / 'pictures'}")
     else:
-        print(f"{len(results)} boxes are in {out / 'results.json'}")
+        print(counted)
 
 
 @weights_app.command("import")
@@ -132,6 +130,5 @@ def export(
     source: Model, target: Annotated[Path, typer.Argument(help="The .pth file to write.")]
 ) -> None:
     """Convert a model file of ours to a checkpoint for MMDetection."""
-
     export_weights(source, target)
     print(f"Wrote {target}.")
