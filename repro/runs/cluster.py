@@ -1,10 +1,13 @@
-"""A command that torchrun has started on several machines. The first rank does what the command says. The others
-only start a worker whenever it does, so no collective call is pending while it scores and plots."""
+"""A command that torchrun has started on several machines.
+
+The first rank does what the command says. The others only start a worker whenever it does, so no
+collective call is pending while it scores and plots.
+"""
 
 import os
-from datetime import timedelta
 from functools import cache
 from typing import Any
+lazy from datetime import timedelta
 
 lazy import torch.distributed as dist
 lazy from torch.distributed.rendezvous import rendezvous
