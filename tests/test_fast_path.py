@@ -13,7 +13,8 @@ from helpers import TABLE_1, recipe_of, write_split
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from repro.backend.interface import Setup, Source
+from repro.backend.device import Device
+from repro.backend.source import Source
 from repro.backend.weights import starting_weights
 from repro.collector import collector_paused
 from repro.data.plan import View
@@ -77,13 +78,13 @@ SCENES = {
 }
 
 
-def training_batch(setup, scene, folder):
+def training_batch(recipe, device, scene, folder):
     images, canvas = SCENES[scene]
     source = Source(write_split(folder, images).stored_in(folder, "a"))
     views = [
         View(index, image[:2], canvas, sample_seed=(index,)) for index, image in enumerate(images)
     ]
-    [batch] = Batches(setup, source, training=True)[views]
+    [batch] = Batches(recipe, source, device, training=True)[views]
     return batch
 
 
@@ -91,9 +92,9 @@ def training_batch(setup, scene, folder):
 @pytest.mark.parametrize("row", [*TABLE_1, "head-per-level", "p2-p5", "joint"])
 def test_loss_and_gradients_are_those_of_the_dense_path(row, scene, tmp_path):
     recipe = recipe_of(row, "backbone.train_norms=true")
-    setup = Setup(recipe, 2, precision="fp64")
-    model = seeded(build_model(setup))
-    batch = training_batch(setup, scene, tmp_path)
+    device = Device(precision="fp64")
+    model = seeded(build_model(recipe, 2, device))
+    batch = training_batch(recipe, device, scene, tmp_path)
 
     fast = {name: loss for name, loss in model(batch).items() if name.startswith("rpn")}
     dense = dense_rpn_losses(model, batch)
@@ -184,11 +185,11 @@ def test_decoding_undoes_encoding():
 
 
 def test_under_bf16_boxes_stay_in_32_bits_and_nms_still_removes_copies():
-    setup = Setup(recipe_of("joint", "roi.score_floor=0"), 80, precision="bf16")
-    model = seeded(build_model(setup))
+    device = Device(precision="bf16")
+    model = seeded(build_model(recipe_of("joint", "roi.score_floor=0"), 80, device))
     far = torch.tensor([[[1000.0, 10, 1300, 310]] * 2])
     size = torch.tensor([[320, 1312]])
-    with torch.no_grad(), setup.autocast():
+    with torch.no_grad(), device.autocast():
         features = model.pyramid(model.backbone(torch.randn(1, 3, 320, 1312)))
         [(boxes, scores, labels)] = model.roi_head.detect(features, far, size)
         proposals, _ = model.rpn.propose(features, size)
@@ -199,13 +200,13 @@ def test_under_bf16_boxes_stay_in_32_bits_and_nms_still_removes_copies():
 
 @pytest.mark.parametrize("row", ["1c", "joint"])
 def test_a_step_frees_its_feature_maps_without_the_cycle_collector(row, tmp_path):
-    setup = Setup(recipe_of(row), 2)
+    recipe = recipe_of(row)
     maps = []
-    model = seeded(build_model(setup))
+    model = seeded(build_model(recipe, 2, Device()))
     model.backbone.register_forward_hook(
         lambda _, __, features: maps.extend(map(weakref.ref, features.values()))
     )
-    batch = training_batch(setup, "odd sizes", tmp_path)
+    batch = training_batch(recipe, Device(), "odd sizes", tmp_path)
     with collector_paused():
         sum(model(batch).values()).backward()
         assert [reference() for reference in maps] == [None] * 4
