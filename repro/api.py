@@ -60,7 +60,7 @@ def train(
         device=device,
         out=_path(out),
     )
-    return single.train(request, row, "repro", seed)
+    return single.train(request, row, "repro", seed)[0]
 
 
 def evaluate(

@@ -107,3 +107,28 @@ def test_no_image_that_a_model_was_trained_on_is_scored(command, tmp_path):
 
     assert command(*evaluate, "0.5 --json").json == command(*evaluate, "0.2 --json").json
     assert "without 3 images that the model was trained on" in command(*evaluate, "0.5").out
+
+
+@pytest.mark.parametrize("row", ["1c", "2c", "joint"])
+def test_a_model_gives_as_many_boxes_as_count_on_crowded_data(row, command, tmp_path):
+    crowd = [(5 * (k % 18), 5 * (k // 18), 5, 5) for k in range(270)]
+    for name in ("train2017", "val2017"):
+        write_split(tmp_path / "data", [(80, 96, crowd)], name)
+    trained = command("train --profile smoke --data data --json --row", row).json
+    proposer = ["--proposer", tmp_path / trained["proposer"]] if row == "2c" else []
+    evaluate = "evaluate --data data --out out", tmp_path / trained["weights"], *proposer
+
+    assert "500 detections count" in trained["caps"]
+    assert trained["caps"] in command(*evaluate).out
+    boxes = len(json.loads((tmp_path / "out/results.json").read_text()))
+    assert boxes > 1000 if row == "1c" else boxes == 500
+
+
+def test_evaluate_replaces_only_its_own_results(command, tmp_path):
+    evaluate = (
+        "evaluate --out .",
+        tmp_path / command("train --profile smoke --json").json["weights"],
+    )
+    assert [command(*evaluate).status for _ in range(2)] == [0, 0]
+    (tmp_path / "results.json").write_text("[]")
+    assert (command(*evaluate).status, (tmp_path / "results.json").read_text()) == (2, "[]")

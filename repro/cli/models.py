@@ -37,20 +37,16 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train one model, and score it on the validation split."""
-
-    weights, proposer, scores, data = single.train(request, row, impl, seed)
+    (weights, proposer, scores, data), summary = single.train(request, row, impl, seed)
     if as_json:
-        print_json(
-            {
-                "weights": str(weights),
-                "proposer": proposer and str(proposer),
-                "data": data,
-                **scores,
-            }
-        )
-    else:
-        show_scores(f"Row {row}, on {data}", scores, [], as_json)
-        print(f"Weights: {weights}" + (f"\nProposer: {proposer}" if proposer else ""))
+        files = {"weights": str(weights), "proposer": proposer and str(proposer)}
+        caps = {"caps": summary.caps} if summary.caps else {}
+        print_json({**files, "data": data, **scores, **caps})
+        return
+    show_scores(f"Row {row}, on {data}", scores, [], as_json, summary.caps)
+    print(f"Weights: {weights}")
+    if proposer:
+        print(f"Proposer: {proposer}")
 
 
 @app.command()
@@ -65,10 +61,11 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """A model's scores on the validation split of a data set."""
-
     data, summary = single.evaluate(replace(request, out=out), weights, proposer, impl)
     title = f"{weights}, on {data}"
-    show_scores(title, summary.scores, summary.per_class if per_class else [], as_json)
+    show_scores(
+        title, summary.scores, summary.per_class if per_class else [], as_json, summary.caps
+    )
 
 
 @app.command()

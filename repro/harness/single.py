@@ -13,7 +13,8 @@ from repro.data.dataset import COCO_IMAGE_COUNTS, SAME_SPLITS, open_validation
 from repro.data.fingerprint import content_hashes
 from repro.data.split import Detections, Split
 from repro.errors import InputError, counted
-from repro.files import write_text
+from repro.files import file_digest, write_text
+from repro.metrics.caps import with_room_for
 from repro.metrics.recall import Scores
 from repro.metrics.summary import Summary, summarise
 from repro.runs import cluster
@@ -26,6 +27,8 @@ from repro.runs.progress import messages
 from repro.runs.scratch import scratch_folder
 from repro.settings.request import Request
 
+_STAMP = ".evaluate-digest"  # of the results.json that `evaluate` wrote beside it
+
 
 class Trained(NamedTuple):
     weights: Path
@@ -34,7 +37,7 @@ class Trained(NamedTuple):
     data: str
 
 
-def train(request: Request, row: str, impl: str, seed: int) -> Trained:
+def train(request: Request, row: str, impl: str, seed: int) -> tuple[Trained, Summary]:
     planner = Planner(request, [row])
     spec = planner.row_spec(row, impl, seed)
     # A Fast R-CNN is of no use without its RPN, so that must be there too.
@@ -46,17 +49,20 @@ def train(request: Request, row: str, impl: str, seed: int) -> Trained:
         summary = executor.complete(spec).summary
     assert summary is not None
     proposer = rpns[0].folder / WEIGHTS if rpns else None
-    return Trained(spec.folder / WEIGHTS, proposer, summary.scores, planner.dataset.name)
+    return Trained(spec.folder / WEIGHTS, proposer, summary.scores, planner.dataset.name), summary
 
 
 def evaluate(
     request: Request, weights: Path, proposer: Path | None, impl: str
 ) -> tuple[str, Summary]:
     """The data's name, and scores on its validation split. `request.out` gets the COCO results."""
+    if request.out:
+        _refuse_replacing_other_results(request.out)
     data, split, detections = predict_validation(request, weights, proposer, impl)
     if request.out:
         results = detections.as_coco(split.image_ids, split.class_ids)
         write_text(request.out / "results.json", json.dumps(results))
+        write_text(request.out / _STAMP, file_digest(request.out / "results.json"))
     proposals = not load_card(weights).recipe.has_roi_head
     return data, summarise(split, detections, proposals=proposals, scorer=request.scorer)
 
@@ -80,7 +86,7 @@ def predict_validation(
             impl=impl,
             code=known.code().digest(),
             action="predict",
-            recipe=card.recipe,
+            recipe=with_room_for(split, card.recipe),
             precision=request.precision,
             device=choose_device(request.device, request.nproc),
             nproc=cluster.rank_count(request.nproc),
@@ -93,7 +99,7 @@ def predict_validation(
                 label="RPN",
                 folder=scratch / "rpn",
                 action="propose",
-                recipe=proposer_card.recipe,
+                recipe=with_room_for(split, proposer_card.recipe),
                 start_from=proposer.resolve(),
             )
             run_all([rpn, spec.but(proposals=rpn.folder)])
@@ -113,6 +119,14 @@ def checked_cards(weights: Path, proposer: Path | None) -> tuple[ModelCard, Mode
     if card.recipe.task != "fast" and proposer:
         raise InputError(f"{weights} makes its own proposals, so it takes no --proposer.")
     return card, proposer_card
+
+
+def _refuse_replacing_other_results(out: Path) -> None:
+    results, stamp = out / "results.json", out / _STAMP
+    if results.exists() and not (stamp.exists() and stamp.read_text() == file_digest(results)):
+        raise InputError(
+            f"{results} exists, and `evaluate` did not write it. Move it, or choose another --out."
+        )
 
 
 def _unseen(card: ModelCard, data: str, split: Split) -> tuple[str, Split]:

@@ -1,11 +1,13 @@
 """How many boxes of an image count towards a score."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from repro.data.split import Split
+lazy from repro.settings.recipe import Recipe
 
 LVIS_DETECTIONS = 300
 _DETECTIONS_PER_OBJECT = 1.5  # leaves room for false positives in the fullest image
@@ -44,3 +46,21 @@ def caps_for(split: Split) -> Caps:
         return COCO_CAPS
     detections = 100 * math.ceil(_DETECTIONS_PER_OBJECT * most_objects / 100)
     return Caps(detections, _PROPOSALS_PER_DETECTION * detections)
+
+
+def with_room_for(split: Split, recipe: Recipe, fixed: Collection[str] = ()) -> Recipe:
+    """The recipe of a model that gives as many boxes as count on `split`. The settings in `fixed`
+    are the user's choice, and stay."""
+    caps = caps_for(split)
+    if caps == COCO_CAPS:
+        return recipe
+    least = {
+        ("rpn", "test_candidates"): caps.proposals,
+        ("rpn", "test_proposals"): caps.proposals,
+        ("roi", "detections"): caps.detections,
+    }
+    settings = recipe.model_dump()
+    for (section, name), count in least.items():
+        if f"{section}.{name}" not in fixed:
+            settings[section][name] = max(settings[section][name], count)
+    return Recipe.model_validate(settings)

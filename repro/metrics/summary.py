@@ -10,7 +10,9 @@ from pydantic import BaseModel
 from repro.code_digest import imported_code
 from repro.data.split import Array, Detections, Split
 from repro.metrics.by_image import weighted_precision, weighted_recall
+from repro.metrics.caps import caps_for
 from repro.metrics.coco import Precision, Scorer
+from repro.metrics.lvis import apply_lvis_rules
 from repro.metrics.recall import PROPOSAL_COUNTS, BestPairRecall, Scores
 
 _RESAMPLES = 200
@@ -21,6 +23,7 @@ class Summary(BaseModel, frozen=True):
     scores: Scores
     curves: dict[str, list[float]]
     per_class: list[tuple[str, float | None]] = []
+    caps: str = ""  # how many boxes of an image count, unless as many as in COCO
     scorer: str = ""  # changes with the scoring code, so that stored predictions are scored again
     # Each of these is AR1000 or AP on the images as they are, and then on each resample of them.
     # Runs on one split get the same resamples, so their lists can be subtracted.
@@ -36,16 +39,19 @@ def scorer_version(scorer: Scorer) -> str:
 def summarise(
     truth: Split, detections: Detections, *, proposals: bool, scorer: Scorer = "hotcoco"
 ) -> Summary:
+    caps = caps_for(truth)
     if proposals:
         recall = BestPairRecall(truth, detections)
         curves = {
-            "recall_by_iou": recall.by_threshold(1000),
+            "recall_by_iou": recall.by_threshold(caps.proposals),
             "recall_by_count": [recall.average(count) or 0.0 for count in PROPOSAL_COUNTS],
         }
-        return Summary(scores=recall.scores(), curves=curves)
-    precision = Precision(truth, detections, scorer)
+        return Summary(scores=recall.scores(), curves=curves, caps=caps.label())
+    precision = Precision(*apply_lvis_rules(truth, detections), scorer)
     curves = {"precision_at_50": precision.curve(0), "precision_at_75": precision.curve(5)}
-    return Summary(scores=precision.scores(), curves=curves, per_class=precision.per_class())
+    return Summary(
+        scores=precision.scores(), curves=curves, per_class=precision.per_class(), caps=caps.label()
+    )
 
 
 def summarise_run(
@@ -78,6 +84,9 @@ def _resampled(truth: Split, detections: Detections, proposals: bool) -> Array:
     rng = np.random.RandomState(0)  # unlike a Generator's, its stream is the same in every release
     draws = (rng.randint(images, size=images) for _ in range(_RESAMPLES))
     counts = [np.ones(images), *(np.bincount(drawn, minlength=images) for drawn in draws)]
-    score = (weighted_recall if proposals else weighted_precision)(truth, detections)
+    if proposals:
+        score = weighted_recall(truth, detections)
+    else:
+        score = weighted_precision(*apply_lvis_rules(truth, detections))
     chunks = np.array_split(np.array(counts, dtype=np.int32), _RESAMPLES // _RESAMPLES_AT_ONCE)
     return np.concatenate([score(chunk) for chunk in chunks])

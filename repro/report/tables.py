@@ -128,6 +128,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         changes += [f"{name}={of_row[name]} in row {line.row}" for name in of_row]
     if changes:
         yield f"Changed settings: {', '.join(changes)}."
+    yield from sorted({record.summary.caps for record in records if record.summary} - {""})
     if comparison.proposals:
         yield "AR is by best-pair matching."
     yield (

@@ -14,6 +14,7 @@ from repro.data.dataset import SAME_SPLITS, open_dataset
 from repro.data.proposals import scattered_boxes, write_proposals
 from repro.errors import InputError
 from repro.files import file_digest
+from repro.metrics.caps import with_room_for
 from repro.runs import cluster, key
 from repro.runs.environment import choose_device
 from repro.runs.imagenet import backbone_file
@@ -95,6 +96,8 @@ class Planner:
     ) -> RunSpec:
         """A run of any recipe on the request's data and machine. `fields` replace the spec's."""
         implementation(impl, only_timed="timing" in fields).caveat(recipe)
+        if "timing" not in fields:
+            recipe = with_room_for(self.dataset.val, recipe, self.catalog.typed_settings())
         imagenet = self._backbone_file(recipe.backbone)
         from_request = {
             "label": folder.name,
