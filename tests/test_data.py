@@ -90,6 +90,7 @@ def test_splits_are_matched_by_class_name_and_keep_their_own_ids(tmp_path):
     def exchange_ids(content):
         for category in content["categories"]:
             category["id"] = 3 - category["id"]
+            category["name"] = f"{category['name'].title()} "
         for annotation in content["annotations"]:
             annotation["category_id"] = 3 - annotation["category_id"]
 

@@ -215,11 +215,17 @@ def test_optional_fields_may_be_missing_or_null(root):
 
 
 @pytest.mark.parametrize(
-    ("scale", "message"), [(1 / 100, "fractions of the image"), (1, "seem to be corners")]
+    ("convert", "message"),
+    [
+        (lambda start, end: (start / 300, (end - start) / 300), "fractions of the image"),
+        (lambda start, end: (start / 3, (end - start) / 3), "percent of the image"),
+        (lambda start, end: (start, end), "seem to be corners"),
+        (lambda start, end: ((start + end) / 2, end - start), "start at their centre"),
+    ],
 )
-def test_boxes_in_another_convention_are_refused(scale, message, root):
-    corners = np.sort(np.random.default_rng(0).uniform(0, 100, (20, 2, 2)), axis=1).reshape(-1, 4)
-    write_split(root, [(100, 100, (scale * corners).tolist())])
+def test_boxes_in_another_convention_are_refused(convert, message, root):
+    start, end = np.sort(np.random.default_rng(0).uniform(0, 300, (2, 40, 2)), axis=0)
+    write_split(root, [(300, 300, np.hstack(convert(start, end)).tolist())])
     with pytest.raises(InputError, match=message):
         opened(root)
 

@@ -102,6 +102,14 @@ def test_a_data_yaml_names_the_splits_and_classes(description, root, tmp_path):
     assert boxes(opened(yolo)) == boxes(opened(file)) == boxes(opened(root))
 
 
+def test_coco_files_come_before_other_labels_in_their_folder(root, tmp_path):
+    both = save_as_yolo(root, tmp_path / "both")
+    for split in ("train", "val"):
+        shutil.copytree(root / f"{split}2017", both / split)
+        write_json(both / f"{split}.json", content_of(root, split))
+    assert opened(both).fingerprint == opened(root).fingerprint
+
+
 def test_flags_name_folders_and_lists(root, tmp_path):
     voc, yolo = save_as_voc(root, tmp_path / "voc"), save_as_yolo(root, tmp_path / "yolo")
     train = voc / "ImageSets/Main/train.txt"

@@ -247,6 +247,15 @@ def test_file_names_are_matched_by_their_ends_and_never_guessed(score):
     assert "the same annotated" in score(truth, [night, night | {"file_name": "y/night/1.png"}]).err
 
 
+def test_a_class_name_may_be_spelled_in_another_way(score):
+    truth = coco_file([(99, 99, [(5, 5, 30, 30, 1), (50, 50, 30, 30, 2)])])
+    truth["categories"] = [{"id": 1, "name": "caf\u00e9"}, {"id": 2, "name": "traffic light"}]
+    names = "cafe\u0301", "Traffic\u00a0Light "
+    records = zip(perfect_results(truth), names, strict=True)
+    results = [record | {"category_id": 9, "category": name} for record, name in records]
+    assert score(truth, results).json["AP"] == pytest.approx(100)
+
+
 def test_a_class_that_the_truth_lacks_is_left_out_and_named(case, score):
     truth, results = case
     result = score(truth, [*results, results[0] | {"category_id": 77}])

@@ -38,6 +38,13 @@ def check_convention(split: Split, file: Path, problems: Problems) -> None:
         problems.add("error", file, what, len(xywh))
         return
 
+    # Many boxes that fill just the first 100 pixels of far larger images are no accident.
+    reach = (first + second).max(axis=0)
+    if len(xywh) >= 20 and frames.min() >= 200 and ((reach > 90) & (reach < 100.1)).all():
+        what = "boxes in percent of the image, where pixels are needed"
+        problems.add("error", file, what, len(xywh))
+        return
+
     # Real boxes cross the border too, but then they do not all fit under another reading.
     overflowing = _overflows(first, second, frames).sum()
     if len(xywh) < 10 or overflowing <= max(3, 0.1 * len(xywh)):
@@ -58,10 +65,10 @@ def check_crowd_classes(split: Split, file: Path, problems: Problems) -> None:
 
 
 def check_unseen_classes(train: Split, val: Split, file: Path, problems: Problems) -> None:
-    taught = train.classes[np.unique(train.labels[train.trainable])]
-    scored = val.classes[np.unique(val.labels[~val.crowd])]
+    """`val` is labelled by the classes of `train`, or by -1 for one that `train` does not list."""
+    unseen = np.setdiff1d(val.labels[~val.crowd & (val.labels >= 0)], train.labels[train.trainable])
     what = "classes with validation boxes but no training box, whose AP will be 0"
-    problems.add("warning", file, what, np.setdiff1d(scored, taught).tolist())
+    problems.add("warning", file, what, train.classes[unseen].tolist())
 
 
 def _overflows(corner: Array, extent: Array, frames: Array) -> Array:

@@ -17,6 +17,7 @@ _ROLES = {
     "val": r"val(id|idation)?(20\d\d)?",
     "test": r"test(ing)?(20\d\d)?",
 }
+_SNIFFED_BYTES = 4 << 20  # a larger JSON file in a data set is taken to hold its annotations
 _YAML = (".yaml", ".yml")
 
 type Splits = dict[str, Place]  # by their own names
@@ -110,10 +111,11 @@ def _nothing_found(root: Path | None) -> InputError:
 
 def _find_splits(root: Path) -> Splits:
     if root.is_dir():
-        # Other JSON files often lie beside VOC and YOLO data, so a loose one comes last.
+        # Other JSON files often lie beside VOC and YOLO data, so a loose one must look like COCO.
         return (
             _coco_splits(root, "annotations/instances*.json", "*/_annotations.coco.json")
             or _coco_splits(root, "annotations/*.json", "result.json")
+            or (any(map(_looks_like_coco, root.glob("*.json"))) and _coco_splits(root, "*.json"))
             or _described_splits(children(root))
             or _folder_splits(root)
             or _coco_splits(root, "*.json")
@@ -148,6 +150,12 @@ def _coco_splits(root: Path, *patterns: str, in_split_folders: bool = False) -> 
     return {}
 
 
+def _looks_like_coco(file: Path) -> bool:
+    with file.open("rb") as content:
+        start = content.read(_SNIFFED_BYTES)
+    return len(start) == _SNIFFED_BYTES or (b'"annotations"' in start and b'"images"' in start)
+
+
 def _split_name(file: Path) -> str:
     if file.name == "_annotations.coco.json":
         return file.resolve().parent.name
@@ -162,11 +170,9 @@ def _coco_place(annotations: Path) -> Place:
     else:
         root = folder
         usual = [root, root / name, root / "images" / name, root / "images", root / "data"]
-    # Such as Valid/ for val.json
-    for role in _ROLES:
+    for role in _ROLES:  # such as Valid/ for val.json
         if _named(role, [name]):
-            folders = [path for path in children(root) if path.is_dir()]
-            usual += [path for path in folders if _named(role, [path.name])]
+            usual += [path for path in children(root) if _named(role, [path.name])]
     first, *others = [path for path in usual if path.is_dir()] or usual
     return Place(annotations, first, other_images=tuple(others))
 

@@ -5,7 +5,9 @@ mended first, which takes five times as long.
 """
 
 import math
-from collections import defaultdict
+import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
 from itertools import chain, count
 from operator import attrgetter
@@ -144,6 +146,21 @@ def positions_in(listed: Iterable[object], wanted: Iterable[object]) -> Array:
     return np.array([position.get(str(id_), -1) for id_ in wanted], dtype=np.int64)
 
 
+def match_classes(listed: Sequence[str], wanted: Sequence[object]) -> Array:
+    """[wanted] Where each class name stands; -1 if nowhere. A name that is not listed as it is may
+    differ in letter case, spaces or how its accents are stored, if only one does so."""
+
+    def plain(name: object) -> str:
+        return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+    plain_names = [plain(name) for name in listed]
+    uses = Counter(plain_names)
+    unique = [name if uses[name] == 1 else None for name in plain_names]
+    exact = positions_in(listed, wanted)
+    alike = positions_in(unique, map(plain, wanted))
+    return np.where((exact >= 0) | np.isin(alike, exact), exact, alike)
+
+
 def is_set(flag: Any) -> bool:
     return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
 
@@ -199,6 +216,6 @@ def _faults(name: str, records: Any, kind: type[Struct], skipped: Container[int]
         try:
             msgspec.convert(record, kind, strict=False)
         except msgspec.ValidationError as error:
-            cause = str(error).replace("`float` >= -1000000000000000.0", "a finite number")
+            cause = re.sub(r"`float` [<>]= \S+", "a finite number", str(error))
             faults.append(f"{name}[{position}]: {cause.replace('`$.', '`')}")
     return faults

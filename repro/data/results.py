@@ -15,7 +15,14 @@ from repro.collector import collector_paused
 from repro.data.annotations import report_unlisted
 from repro.data.place import plain_name, without_suffix
 from repro.data.problems import Problems
-from repro.data.records import Result, boxes_of, distinct, positions_in, read_result_records
+from repro.data.records import (
+    Result,
+    boxes_of,
+    distinct,
+    match_classes,
+    positions_in,
+    read_result_records,
+)
 from repro.data.split import Array, Detections, Split
 
 
@@ -188,7 +195,7 @@ def _classes_by_name(records: Sequence[Result], truth: Split) -> References | No
     in_use = truth.classes[used].tolist()
     if None in names or len(set(in_use)) < len(in_use):
         return None
-    positions = positions_in(truth.classes.tolist(), names)
-    among_used = positions_in(in_use, names)
+    positions = match_classes(truth.classes.tolist(), names)
+    among_used = match_classes(in_use, names)
     positions[among_used >= 0] = used[among_used[among_used >= 0]]
     return References(names, which, positions, by_name=True) if (positions >= 0).any() else None

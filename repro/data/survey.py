@@ -16,6 +16,7 @@ from repro.data.inspection import Facts, inspect_images, relocate
 from repro.data.layouts import Layout
 from repro.data.place import image_folder
 from repro.data.problems import Kind, Problems
+from repro.data.records import match_classes
 from repro.data.split import Array, Split
 
 
@@ -50,6 +51,12 @@ class Survey:
         counts = Counter(classes)
         if split.classes.tolist() == list(classes) and len(counts) < len(classes):
             return split
+        positions = match_classes(classes, split.classes.tolist()).tolist()
+        spelled_alike = [
+            classes[position] if position >= 0 else class_
+            for class_, position in zip(split.classes.tolist(), positions, strict=True)
+        ]
+        split = replace(split, classes=np.array(spelled_alike))
         used = split.classes[np.unique(split.labels)].tolist()
         repeated = [class_ for class_ in used if counts[class_] > 1]
         self._add("error", name, "class names that are not unique", repeated)

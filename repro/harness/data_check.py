@@ -66,8 +66,8 @@ def check_data(source: DataSource, *, images: bool, plots: Path | None) -> DataC
             problems.add("error", file, what, 1)
         if name == layout.val and layout.train in splits:
             train = splits[layout.train]
-            survey.with_classes(name, train.classes.tolist(), train.class_ids.tolist())
-            check_unseen_classes(train, split, file, problems)
+            val = survey.with_classes(name, train.classes.tolist(), train.class_ids.tolist())
+            check_unseen_classes(train, val, file, problems)
 
     find_shared = shared_images if images else np.isin
     for first, second in combinations(splits, 2):

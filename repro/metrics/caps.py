@@ -23,12 +23,12 @@ class Caps(NamedTuple):
             return ""
         if self.lvis_rules:
             return (
-                f"By LVIS's rules: AP and AR100 count {self.detections} detections an image, "
-                "and a class only in the images that were checked for it."
+                f"By LVIS's rules: {self.detections} detections an image count, "
+                "and a class counts only in the images that were checked for it."
             )
         return (
-            f"Caps raised to fit the data: AP and AR100 count {self.detections:,} detections "
-            f"(COCO: 100), and AR1000 counts {self.proposals:,} proposals an image."
+            f"Caps raised to fit the data: {self.detections:,} detections count in place of "
+            f"COCO's 100, and {self.proposals:,} proposals in place of 1,000."
         )
 
 
