@@ -5,7 +5,9 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from repro.backend.step_log import StepLog
+from repro.code_digest import Code
 from repro.data.coco import read_annotations
+from repro.runs import perform
 from repro.settings.catalog import Catalog
 
 TABLE_1 = ["1a", "1b", "1c", "1d", "1e", "1f"]
@@ -16,7 +18,7 @@ def recipe_of(row, *overrides, profile="smoke", recipe="paper"):
 
 
 def coco_file(images):
-    """A COCO annotation file's content from [(height, width, [(x, y, w, h) or (x, y, w, h, class id)])]."""
+    """An annotation file's content from [(height, width, [(x, y, w, h, optional class id)])]."""
     objects = [(id_, box) for id_, (*_, boxes) in enumerate(images, start=1) for box in boxes]
     return {
         "images": [
@@ -62,11 +64,11 @@ def write_dataset(root):
 
 
 def share_alike(first, second):
-    """The share of two result files' records that the other has too, to 0.01 px and 0.0001 of score."""
+    """The share of two result files' records that both have, to 0.01 px and 0.0001 of score."""
     rows = [
         [
-            [one["image_id"], one["category_id"], *one["bbox"], 100 * one["score"]]
-            for one in json.loads(file.read_text())
+            [result["image_id"], result["category_id"], *result["bbox"], 100 * result["score"]]
+            for result in json.loads(file.read_text())
         ]
         for file in (first, second)
     ]
@@ -79,8 +81,15 @@ def stop_after(step, monkeypatch):
     """Has every run stop, as on Ctrl-C, once that step is done."""
     step_done = StepLog.step_done
 
-    def interrupted(step_log, own, *rest):
-        step_log.stop_requested = own == step
-        step_done(step_log, own, *rest)
+    def interrupted(step_log, current, *rest):
+        if current == step:
+            step_log.request_stop()
+        step_done(step_log, current, *rest)
 
     monkeypatch.setattr(StepLog, "step_done", interrupted)
+
+
+def pretend_the_code_was_edited(monkeypatch):
+    """For tests of what follows from that. test_code_digest.py has those of the digest itself."""
+    monkeypatch.setattr(Code, "digest", lambda _: "edited")
+    monkeypatch.setattr(perform, "_load", perform._load.__wrapped__)

@@ -6,10 +6,9 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from helpers import write_dataset
+from helpers import pretend_the_code_was_edited, write_dataset
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from repro.runs.implementations import Implementation
 from repro.runs.record import read_log
 
 SMOKE = "reproduce rpn --profile smoke --rows c --json"
@@ -25,7 +24,8 @@ class Page(HTMLParser):
         attributes = dict(attributes)
         self.tags.add(tag)
         self.sources += [attributes[name] for name in ("src", "href") if name in attributes]
-        self.rows += [attributes.get("class")] * (tag == "tr")
+        if tag == "tr":
+            self.rows.append(attributes.get("class"))
 
     def handle_data(self, data):
         self.text += re.sub(r"\s+", " ", data)
@@ -47,7 +47,7 @@ def test_the_page_holds_everything_and_needs_nothing(command, launched, tmp_path
     assert (launched, "script" in shown.tags, "<script>a & b" in shown.text) == ([], False, True)
     assert all(source.startswith(("data:image/", "#")) for source in shown.sources)
     assert [
-        sum(one.startswith(f"data:image/{kind}") for one in shown.sources)
+        sum(source.startswith(f"data:image/{kind}") for source in shown.sources)
         for kind in ("png", "jpeg")
     ] == [8, 4]
     assert shown.rows[1:10] == ["published", "absent", "absent"] * 2 + [
@@ -84,13 +84,12 @@ def test_runs_from_elsewhere_merge_and_other_set_ups_do_not(
         shown.rows.count("measured"),
         len(re.findall(r"\d ± \d", shown.text)),
     ) == (2, 3, 5)
-    assert re.search("the one row that both ran|In 0 of 1 rows", shown.text)
+    assert "It is unclear in 1c on generated scenes" in shown.text
 
-    monkeypatch.setattr(Implementation, "code_digest", lambda _: "edited")
+    pretend_the_code_was_edited(monkeypatch)
     command(SMOKE, "--impl mmdet --out here")
-    assert (
-        "2 older, of other code or settings, not shown" in Page(tmp_path / "here/report.html").text
-    )
+    shown = Page(tmp_path / "here/report.html")
+    assert (shown.text.count("Table 1: RPN"), "2 runs of other code" in shown.text) == (3, True)
 
 
 def test_a_released_run_is_reported_without_its_data(command, no_plots, tmp_path):
@@ -104,6 +103,6 @@ def test_tensorboard_gets_the_logged_losses(command):
         command("train --profile smoke --row 1c --tensorboard --json").json["weights"]
     ).parent
     drawn = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss/rpn_class")
-    assert [one.value for one in drawn] == pytest.approx(
+    assert [event.value for event in drawn] == pytest.approx(
         [entry["losses"]["rpn_class"] for entry in read_log(run)]
     )

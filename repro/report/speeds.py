@@ -7,11 +7,12 @@ from typing import Any
 
 lazy from matplotlib.figure import Figure
 
+from repro.errors import counted
 from repro.report.grid import Grid
 lazy from repro.report.style import panels, styled
 
 PAPER_GPUS = 8
-# Lin et al., sections 5.1 and 5.2: "about 8 hours" and "about 10 hours" on 8 GPUs of a model that they do not name.
+# Lin et al., sections 5.1 and 5.2, on 8 GPUs of a model that they do not name.
 REPORTED_HOURS = {"rpn": 8.0, "fast": 10.0}
 
 
@@ -91,7 +92,8 @@ def speed_table(title: str, speeds: Sequence[Speed], notes: Sequence[str]) -> Gr
     ]
     peak = speeds[0].peak_flops_per_s / 1e12
     key = (
-        "Model only leaves out the wait for the loader. GFLOP counts an image's convolutions and matrix products as "
+        "Model only leaves out the wait for the loader. "
+        "GFLOP counts an image's convolutions and matrix products as "
         f"they were run; the measured peak is {peak:.2f} TFLOP/s."
     )
     return Grid(title, header, [lines], [*notes, key], range(1, len(header)))
@@ -101,7 +103,7 @@ def hours_table(
     speeds: Sequence[Speed], images: int, reported: float | None, on_gpus: bool
 ) -> Grid:
     devices, kind = speeds[0].devices, "GPU" if on_gpus else "CPU rank"
-    header = ["", f"on {devices} {kind}{'s' * (devices > 1)}, at the measured rate"]
+    header = ["", f"on {counted(devices, kind)}, at the measured rate"]
     lines = [[speed.impl, _hours(speed.hours(images))] for speed in speeds]
     notes = [f"The schedule shows {images:,} images."]
     if devices < PAPER_GPUS:
@@ -109,7 +111,8 @@ def hours_table(
         for line, speed in zip(lines, speeds, strict=True):
             line.append(_hours(speed.hours(images) * devices / PAPER_GPUS))
         notes.append(
-            f"The projection assumes {PAPER_GPUS} such devices, each as fast as here, and that reducing gradients "
+            f"The projection assumes {PAPER_GPUS} such devices, each as fast as here, "
+            "and that reducing gradients "
             "and sharing the loader's cores cost nothing more. It gets no verdict."
         )
     if reported:
@@ -122,8 +125,8 @@ def scaling_plot(speeds: Sequence[Speed], title: str) -> Figure:
     with styled():
         figure, [axes] = panels(1, 1, (7, 4.2))
         for impl in dict.fromkeys(speed.impl for speed in speeds):
-            own = sorted((speed.devices, speed.rate) for speed in speeds if speed.impl == impl)
-            devices, rates = zip(*own, strict=True)
+            points = sorted((speed.devices, speed.rate) for speed in speeds if speed.impl == impl)
+            devices, rates = zip(*points, strict=True)
             [line] = axes.plot(devices, rates, marker="o", label=f"{impl}, measured")
             perfect = [rates[0] * count / devices[0] for count in devices]
             axes.plot(
