@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from repro.backend.interface import Setup
+from repro.backend.device import Device
 from repro.data import coco, inspection
 from repro.data.coco import read_annotations, read_results
 from repro.data.fingerprint import fingerprint_of_format_1
@@ -402,7 +402,7 @@ def test_an_images_answer_does_not_depend_on_its_neighbours(row, root, command, 
         flags = f"--data data --json --set train.steps=0 --row {row} --out {out}"
         weights = command("train --profile smoke", flags).json["weights"]
         found.append(Detections.load(weights.replace("weights.safetensors", "predictions.npz")))
-        monkeypatch.setattr(Setup, "pixels_per_pass", 1)
+        monkeypatch.setattr(Device, "pixels_per_pass", 1)
     torch.testing.assert_close(found[0].images, found[1].images)
     torch.testing.assert_close(found[0].scores, found[1].scores, rtol=0, atol=1e-5)
 

@@ -247,6 +247,15 @@ def test_file_names_are_matched_by_their_ends_and_never_guessed(score):
     assert "the same annotated" in score(truth, [night, night | {"file_name": "y/night/1.png"}]).err
 
 
+def test_a_file_name_needs_no_id_and_other_fields_do_no_harm(case, score):
+    truth, results = case
+    expected = score(truth, results).json
+    for record in results:
+        record["file_name"] = f"{record.pop('image_id')}.png"
+        record["category"] = {"colour": "red"}
+    assert score(truth, results).json == expected
+
+
 def test_a_class_name_may_be_spelled_in_another_way(score):
     truth = coco_file([(99, 99, [(5, 5, 30, 30, 1), (50, 50, 30, 30, 2)])])
     truth["categories"] = [{"id": 1, "name": "caf\u00e9"}, {"id": 2, "name": "traffic light"}]

@@ -117,6 +117,12 @@ def read_result_records(path: Path, problems: Problems) -> list[Result]:
 
     if isinstance(content, dict):
         content = _unwrapped(content)
+    for record in _as_list(content):
+        if isinstance(record, dict):
+            if "file_name" in record:
+                record.setdefault("image_id", record["file_name"])
+            if not isinstance(record.get("category"), int | str):  # then it is no class's name
+                record["category"] = None
     _take_boxes_from_shapes(_as_list(content), path, problems)
     try:
         return msgspec.convert(content, list[Result], strict=False)
