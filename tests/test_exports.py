@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from repro.backend.interface import Setup
+from repro.backend.device import Device
 from repro.data import coco, inspection
 from repro.data.coco import read_annotations, read_results
 from repro.data.fingerprint import fingerprint_of_format_1
@@ -215,11 +215,17 @@ def test_optional_fields_may_be_missing_or_null(root):
 
 
 @pytest.mark.parametrize(
-    ("scale", "message"), [(1 / 100, "fractions of the image"), (1, "seem to be corners")]
+    ("convert", "message"),
+    [
+        (lambda start, end: (start / 300, (end - start) / 300), "fractions of the image"),
+        (lambda start, end: (start / 3, (end - start) / 3), "percent of the image"),
+        (lambda start, end: (start, end), "seem to be corners"),
+        (lambda start, end: ((start + end) / 2, end - start), "start at their centre"),
+    ],
 )
-def test_boxes_in_another_convention_are_refused(scale, message, root):
-    corners = np.sort(np.random.default_rng(0).uniform(0, 100, (20, 2, 2)), axis=1).reshape(-1, 4)
-    write_split(root, [(100, 100, (scale * corners).tolist())])
+def test_boxes_in_another_convention_are_refused(convert, message, root):
+    start, end = np.sort(np.random.default_rng(0).uniform(0, 300, (2, 40, 2)), axis=0)
+    write_split(root, [(300, 300, np.hstack(convert(start, end)).tolist())])
     with pytest.raises(InputError, match=message):
         opened(root)
 
@@ -396,7 +402,7 @@ def test_an_images_answer_does_not_depend_on_its_neighbours(row, root, command, 
         flags = f"--data data --json --set train.steps=0 --row {row} --out {out}"
         weights = command("train --profile smoke", flags).json["weights"]
         found.append(Detections.load(weights.replace("weights.safetensors", "predictions.npz")))
-        monkeypatch.setattr(Setup, "pixels_per_pass", 1)
+        monkeypatch.setattr(Device, "pixels_per_pass", 1)
     torch.testing.assert_close(found[0].images, found[1].images)
     torch.testing.assert_close(found[0].scores, found[1].scores, rtol=0, atol=1e-5)
 
