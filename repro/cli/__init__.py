@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import signal
 import sys
 
@@ -28,6 +29,10 @@ for name, group in {"anchors": anchors, "gate": gate, "data": data}.items():
 def main() -> None:
     # A scheduler's stop is as orderly as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a terminal may lack the letters of a class's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     atexit.register(_skip_the_last_collection)
     gc.set_threshold(200_000)  # a command makes many objects and few cycles
     try:

@@ -11,6 +11,7 @@ from repro.backend.run_files import PREDICTIONS, WEIGHTS
 from repro.backend.spec import RunSpec
 from repro.data.dataset import COCO_IMAGE_COUNTS, SAME_SPLITS, open_validation
 from repro.data.fingerprint import content_hashes
+from repro.data.problems import Problems
 from repro.data.split import Detections, Split
 from repro.errors import InputError, counted
 from repro.files import file_digest, write_text
@@ -76,7 +77,11 @@ def predict_validation(
     known.check_installed()
     known.caveat(card.recipe)
     classes = card.classes if card.recipe.has_roi_head else []
-    data, split = _unseen(card, *open_validation(request, classes, card.class_ids))
+    problems = Problems()
+    data, split = open_validation(request, classes, card.class_ids, problems=problems)
+    for note in problems.notes():
+        messages.print(note)
+    data, split = _unseen(card, data, split)
 
     with scratch_folder("evaluate") as scratch:
         split.save(scratch / "val.npz")
