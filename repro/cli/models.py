@@ -1,5 +1,6 @@
 """Commands about one model."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -36,20 +37,16 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train one model, and score it on the validation split."""
-
-    weights, proposer, scores, data = single.train(request, row, impl, seed)
+    (weights, proposer, scores, data), summary = single.train(request, row, impl, seed)
     if as_json:
-        print_json(
-            {
-                "weights": str(weights),
-                "proposer": proposer and str(proposer),
-                "data": data,
-                **scores,
-            }
-        )
-    else:
-        show_scores(f"Row {row}, on {data}", scores, [], as_json)
-        print(f"Weights: {weights}" + (f"\nProposer: {proposer}" if proposer else ""))
+        files = {"weights": str(weights), "proposer": proposer and str(proposer)}
+        caps = {"caps": summary.caps} if summary.caps else {}
+        print_json({**files, "data": data, **scores, **caps})
+        return
+    show_scores(f"Row {row}, on {data}", scores, [], as_json, summary.caps)
+    print(f"Weights: {weights}")
+    if proposer:
+        print(f"Proposer: {proposer}")
 
 
 @app.command()
@@ -64,10 +61,11 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """A model's scores on the validation split of a data set."""
-
     data, summary = single.evaluate(replace(request, out=out), weights, proposer, impl)
     title = f"{weights}, on {data}"
-    show_scores(title, summary.scores, summary.per_class if per_class else [], as_json)
+    show_scores(
+        title, summary.scores, summary.per_class if per_class else [], as_json, summary.caps
+    )
 
 
 @app.command()
@@ -87,16 +85,15 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """A model's boxes on any images, as COCO results and as pictures."""
-
     predictor = Predictor(weights, proposer, device=request.device, precision=request.precision)
     results = predict_folder(predictor, images, out, min_score if pictures else None)
+    counted = f"{len(results)} boxes are in {out / 'results.json'}"
     if as_json:
         print_json(results)
+    elif pictures:
+        print(f"{counted}, and pictures in {out / 'pictures'}")
     else:
-        print(
-            f"{len(results)} boxes are in {out / 'results.json'}"
-            + f", and pictures in {out / 'pictures'}" * pictures
-        )
+        print(counted)
 
 
 @weights_app.command("import")
@@ -107,15 +104,22 @@ def import_(
         Path, typer.Argument(help="A checkpoint of MMDetection's RPN or Faster R-CNN with FPN.")
     ],
     target: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
-    data: Annotated[Path | None, typer.Option(help="A data set to take category ids from.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="The data that it was trained on, for its classes.")
+    ] = None,
 ) -> None:
     """Convert MMDetection's checkpoint to a model file of ours. No code in it is run."""
-
-    model = import_weights(
-        source, target, request.recipe, request.profile or "full", request.overrides, data
-    ).recipe
-    kind = "an RPN" if model.task == "rpn" else "a detector"
-    print(f"Wrote {target}: {kind} on ResNet-{model.backbone.depth}, {model.backbone.style} style.")
+    card, assumptions = import_weights(source, target, replace(request, data=data))
+    recipe = card.recipe
+    kind = "a detector" if recipe.has_roi_head else "an RPN"
+    sizes = [size * recipe.input.object_scale for size in recipe.anchors.sizes]
+    print(
+        f"Wrote {target}: {kind} on ResNet-{recipe.backbone.depth}, {recipe.backbone.style} style, "
+        f"at short side {recipe.input.short_side}, "
+        f"with anchors of {', '.join(f'{size:g}' for size in sizes)} pixels."
+    )
+    for assumption in assumptions:
+        print(assumption, file=sys.stderr)
 
 
 @weights_app.command("export")
@@ -123,6 +127,5 @@ def export(
     source: Model, target: Annotated[Path, typer.Argument(help="The .pth file to write.")]
 ) -> None:
     """Convert a model file of ours to a checkpoint for MMDetection."""
-
     export_weights(source, target)
     print(f"Wrote {target}.")

@@ -14,8 +14,9 @@ from repro.data.coco import in_folder, parse_annotations
 from repro.data.fingerprint import content_hashes
 from repro.data.inspection import Facts, inspect_images, relocate
 from repro.data.layouts import Layout
-from repro.data.place import Place
+from repro.data.place import image_folder
 from repro.data.problems import Kind, Problems
+from repro.data.records import match_classes
 from repro.data.split import Array, Split
 
 
@@ -50,6 +51,12 @@ class Survey:
         counts = Counter(classes)
         if split.classes.tolist() == list(classes) and len(counts) < len(classes):
             return split
+        positions = match_classes(classes, split.classes.tolist()).tolist()
+        spelled_alike = [
+            classes[position] if position >= 0 else class_
+            for class_, position in zip(split.classes.tolist(), positions, strict=True)
+        ]
+        split = replace(split, classes=np.array(spelled_alike))
         used = split.classes[np.unique(split.labels)].tolist()
         repeated = [class_ for class_ in used if counts[class_] > 1]
         self._add("error", name, "class names that are not unique", repeated)
@@ -138,16 +145,6 @@ def shared_images(files: Array, others: Array) -> Array:
     hashes = set(content_hashes([file for file in suspects if Path(file).is_file()]))
     shared[shared] = [found in hashes for found in content_hashes(files[shared].tolist())]
     return shared
-
-
-def image_folder(place: Place, file_names: Sequence[str]) -> Path:
-    """Of the folders that the layout allows, the first that holds the most of a few images."""
-    names = file_names[:: max(1, len(file_names) // 20)]
-
-    def images_in(folder: Path) -> int:
-        return int(stamps(folder / name for name in names).any(axis=1).sum())
-
-    return max([place.images, *place.other_images], key=images_in)
 
 
 def _size_text(size: Array) -> str:

@@ -11,8 +11,8 @@ from repro.backend.run_files import PREDICTIONS
 from repro.data.coco import in_folder
 from repro.data.fingerprint import annotations_fingerprint
 from repro.data.layouts import scored_place
+from repro.data.place import image_folder
 from repro.data.split import Array, Detections, Split
-from repro.data.survey import image_folder
 from repro.errors import InputError
 from repro.harness.result_files import read_scored
 from repro.metrics.breakdown import break_down

@@ -15,6 +15,7 @@ _MOST_DRAWN = 100
 _SHOWN_PIXELS = 560  # along the longer edge
 _GAP_PIXELS = 4
 _LONGEST_CAPTION = 40
+_MARK = b"Boxes drawn by fpn-repro"  # a JPEG comment
 
 
 def save_picture(
@@ -25,6 +26,14 @@ def save_picture(
         picture, _chosen(found, np.flatnonzero(found.scores >= least_score)[:_MOST_DRAWN]), classes
     )
     _save(picture, path)
+
+
+def is_our_picture(path: Path) -> bool:
+    """Whether this module wrote it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _MARK in file.read(100)
 
 
 def against_truth(
@@ -109,4 +118,4 @@ def _chosen(found: ImageDetections, rows: Array | slice) -> ImageDetections:
 
 def _save(picture: Image.Image, path: Path) -> None:
     with atomic(path) as partial:
-        picture.save(partial, quality=90)
+        picture.save(partial, quality=90, comment=_MARK)
