@@ -26,7 +26,7 @@ class Change(NamedTuple):
 
 FAULTS = {
     "boxes not flipped with the image": Change(
-        "engine/loader.py", "view.size, view.flip)\n\n\ndef", "view.size, False)\n\n\ndef"
+        "engine/loader.py", "(view.image), view.size, view.flip)", "(view.image), view.size, False)"
     ),
     "anchors shifted by half a pixel": Change(
         "model/anchors.py", "settings.offset * stride)", "settings.offset * stride + 0.5)"
@@ -44,13 +44,13 @@ FAULTS = {
         "model/roi_head.py", "keepdim=True).clamp(min=1))", "keepdim=True).clamp(min=1).square())"
     ),
     "RPN loss divided per image, not per pair": Change(
-        "engine/loader.py", "weights = 1 / np", "weights = group / np"
+        "engine/anchor_samples.py", "return 1 / per_group", "return images_per_loss / per_group"
     ),
     "offset scales forgotten in decoding": Change(
         "model/roi_head.py", "labels] * self.offset_scales", "labels]"
     ),
     "width and height exchanged in RPN targets": Change(
-        "model/rpn.py", "samples.objects).where(", "samples.objects)[:, [0, 1, 3, 2]].where("
+        "model/rpn.py", "samples.objects)", "samples.objects)[:, [0, 1, 3, 2]]"
     ),
     "rate never decays": Change("settings/recipe.py", "self.rate * 0.1 **", "self.rate * 1.0 **"),
     "recall scored from IoU 0.55": Change(

@@ -52,12 +52,12 @@ def steps_of(row, split, folder, count, *, compiled, device="cpu", precision="fp
     return model, (on_device(batch, device) for passes in steps for batch in passes)
 
 
-def traced(model, graphs, **request):
+def traced(model, graphs, **options):
     def keep(graph, _):
         graphs.append(graph)
         return graph.forward
 
-    return torch.compile(model, backend=keep, dynamic=False, **request)
+    return torch.compile(model, backend=keep, dynamic=False, **options)
 
 
 def assert_fixed_shapes_and_no_host_reads(graphs):

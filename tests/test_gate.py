@@ -379,8 +379,9 @@ def test_the_manual_lists_every_planted_fault():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
-def test_the_study(name):
+def test_the_study(name, record_property):
     found = STUDY["study"](CHANGES[name], with_parity=name in STUDY["FAULTS"])
+    record_property("study", json.dumps({"name": name, **found}))
     if name in STUDY["HARMLESS"]:
         assert found["status"] == 0
         return

@@ -26,7 +26,7 @@ TRAIN = "-m repro train --profile smoke --row 1b --out . --json --set train.step
 
 
 def start(folder):
-    # A shell starts background jobs with Ctrl-C ignored, and children inherit that unless it is handled.
+    # A background command ignores Ctrl-C, and its children inherit that unless it is handled.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     command = [sys.executable, *TRAIN.split()]
     return subprocess.Popen(

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from repro.code_digest import imported_code
 from repro.data.split import Array, Detections, Split
-from repro.metrics.by_image import weighted_precision, weighted_recall
+from repro.metrics.by_image import resampled_counts, weighted_precision, weighted_recall
 from repro.metrics.caps import caps_for
 from repro.metrics.coco import Precision, Scorer
 from repro.metrics.lvis import apply_lvis_rules
@@ -80,10 +80,7 @@ def summarise_run(
 
 def _resampled(truth: Split, detections: Detections, proposals: bool) -> Array:
     """[1 + resamples]"""
-    images = len(truth)
-    rng = np.random.RandomState(0)  # unlike a Generator's, its stream is the same in every release
-    draws = (rng.randint(images, size=images) for _ in range(_RESAMPLES))
-    counts = [np.ones(images), *(np.bincount(drawn, minlength=images) for drawn in draws)]
+    counts = [np.ones(len(truth)), *resampled_counts(len(truth), _RESAMPLES)]
     if proposals:
         score = weighted_recall(truth, detections)
     else:

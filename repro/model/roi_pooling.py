@@ -34,7 +34,9 @@ class RoiPooling(nn.Module):
 
     def forward(self, features: dict[int, Tensor], boxes: Tensor, sizes: Tensor) -> Tensor:
         """[N * R, C, side, side] for the boxes [N, R, 4]."""
-        maps = {level: widened(features[level]) for level in self.settings.levels}
+        maps: dict[int, Tensor] = {
+            level: widened(features[level]) for level in self.settings.levels
+        }
         levels = self.levels(boxes, sizes).flatten()
         images = torch.arange(len(boxes), device=boxes.device).repeat_interleave(boxes.shape[1])
         boxes = boxes.flatten(0, 1).to(maps[self.settings.levels[0]].dtype)

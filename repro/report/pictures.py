@@ -102,8 +102,8 @@ def _draw(picture: Image.Image, found: ImageDetections, classes: Sequence[str]) 
         pen.rectangle(box, outline=colour, width=unit + 1)
         if classes:
             caption = f"{classes[label][:_LONGEST_CAPTION]} {score:.2f}"
-            pen.rectangle(pen.textbbox(box[:2], caption, font), fill=colour)
-            pen.text(box[:2], caption, "black", font)
+            pen.rectangle(pen.textbbox((box[0], box[1]), caption, font), fill=colour)
+            pen.text((box[0], box[1]), caption, "black", font)
 
 
 def _drawable(corners: Array, picture: Image.Image) -> list[float]:

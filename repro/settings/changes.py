@@ -84,13 +84,15 @@ def shared_values(catalog: Catalog, *, detectors: bool) -> list[Values]:
 
 
 def shared_changes(catalog: Catalog, *, detectors: bool) -> Values:
-    """The shared values that are not the built-in ones."""
+    """The shared values that are not the built-in ones, and the rows that were replaced."""
     changed = shared_values(catalog, detectors=detectors)
     usual = shared_values(catalog.unchanged(), detectors=detectors)
     changes: Values = {}
     for values, usual_values in zip(changed, usual, strict=True):
         changes |= differences(values, usual_values)
-    return changes
+    return changes | {
+        f"row {name}": "your own" for name in catalog.custom.rows if name in built_in_rows()
+    }
 
 
 def overruled_rows(catalog: Catalog, shared: Collection[str]) -> dict[str, Any]:
