@@ -103,4 +103,5 @@ def test_the_fixed_shape_pooling_of_a_gpu_is_the_same_function(recipe, monkeypat
 
     ours = pooling(features, boxes, sizes)
     monkeypatch.setattr(roi_pooling, "eager_on_cpu", lambda _: False)
+    monkeypatch.setattr(roi_pooling, "_MOST_POOLED_VALUES", 50 * 4 * 7 * 7)  # so, in three calls
     assert_same_with_gradients(ours, pooling(features, boxes, sizes), list(features.values()))

@@ -3,6 +3,7 @@ shortcuts against torchvision."""
 
 import math
 import weakref
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -170,6 +171,8 @@ def test_stopping_nms_early_keeps_the_same_boxes(seed, total, count):
 
     expected = torchvision.ops.batched_nms(boxes, scores, groups, 0.7)[:count]
     assert best_after_nms(boxes, scores, groups, 0.7, count).tolist() == expected.tolist()
+    with patch("repro.model.boxes.eager_on_cpu", return_value=False):  # as a GPU does it
+        assert best_after_nms(boxes, scores, groups, 0.7, count).tolist() == expected.tolist()
 
 
 def test_decoding_undoes_encoding():

@@ -67,10 +67,8 @@ class PlannedSampler:
 
     def __init__(self, dataset: StoredSplit, seed: int, recipe: str, first_step: int = 0) -> None:
         self.recipe = Recipe.model_validate_json(recipe)
-        self.plan, self.steps = (
-            Plan(dataset.split, self.recipe, seed),
-            range(first_step, self.recipe.train.steps),
-        )
+        self.plan = Plan(dataset.split, self.recipe, seed)
+        self.steps = range(first_step, self.recipe.train.steps)
         self.turns = ranks.own_share(
             iterations_per_step(self.recipe, ranks.count()) * ranks.count()
         )

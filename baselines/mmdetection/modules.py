@@ -25,7 +25,9 @@ class AblatedFPN(FPN):
         frozen: bool,
     ) -> None:
         super().__init__(in_channels, out_channels, num_outs=len(in_channels))
-        self.outputs, self.top_down, self.top = outputs, top_down, len(in_channels) - 1
+        self.outputs = outputs
+        self.top_down = top_down
+        self.top = len(in_channels) - 1
         self.smoothed = {min(index, self.top) for index in outputs}
         for index in range(len(in_channels)):
             if index not in self.smoothed:

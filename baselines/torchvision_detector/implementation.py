@@ -134,7 +134,8 @@ class _Images(Dataset[Any]):
     def __getitem__(self, views: list[View]) -> Any:
         group = []
         for view in views:
-            size, (boxes, labels) = self.split.size_of(view.image), self.split.objects(view.image)
+            size = self.split.size_of(view.image)
+            boxes, labels = self.split.objects(view.image)
             pixels = read_image(self.split.files[view.image], size)[:, :: -1 if view.flip else 1]
             group.append((pixels.copy(), place_boxes(boxes, size, size, view.flip), labels + 1))
         return group

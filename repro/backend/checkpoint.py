@@ -43,16 +43,15 @@ def save_model(path: Path, card: ModelCard, state: State) -> None:
 def load_model(path: Path) -> tuple[ModelCard, State]:
     card = load_card(path)
     with safe_open(path, "pt") as file:
-        tensors, step = (
-            {name: file.get_tensor(name) for name in file.offset_keys()},
-            int(file.metadata()["step"]),
-        )
-    momentum = {
-        name.removeprefix(_MOMENTUM): tensors.pop(name)
-        for name in list(tensors)
-        if _MOMENTUM in name
-    }
-    return card, State(tensors, momentum, step)
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        step = int(file.metadata()["step"])
+    weights, momentum = {}, {}
+    for name, values in tensors.items():
+        if name.startswith(_MOMENTUM):
+            momentum[name.removeprefix(_MOMENTUM)] = values
+        else:
+            weights[name] = values
+    return card, State(weights, momentum, step)
 
 
 def check_fit(

@@ -28,9 +28,9 @@ def canvas(sizes: Iterable[Size], settings: Input) -> Size:
         return height, width
     allowed = [round_up(settings.short_side * aspect) for aspect in settings.canvas_aspects]
     allowed.append(round_up(settings.long_side))
-    return min(side for side in allowed if side >= height), min(
-        side for side in allowed if side >= width
-    )
+    canvas_height = min(side for side in allowed if side >= height)
+    canvas_width = min(side for side in allowed if side >= width)
+    return canvas_height, canvas_width
 
 
 def box_scale(original: Size, size: Size) -> Array:

@@ -13,6 +13,7 @@ from repro.data.split import Array, Split
 from repro.settings.recipe import Input, Recipe
 
 _ORDER, _FLIPS, _SAMPLES = range(3)  # independent random streams
+_WIDE, _TALL = range(2)  # the queues
 
 
 class View(NamedTuple):
@@ -41,35 +42,35 @@ class Plan:
 
     def groups(self, step: int) -> list[list[View]]:
         """The step's images, in the groups within which losses are normalised."""
-        batch, group, settings = (
-            self.recipe.train.batch,
-            self.recipe.train.images_per_loss,
-            self.recipe.input,
-        )
-        tall_before, tall_after = (
-            steps * len(self.queues[1]) // len(self.sizes) for steps in (step, step + 1)
-        )
-        queue, turn = (1, tall_before) if tall_after > tall_before else (0, step - tall_before)
-        images = [self._image_at(queue, turn * batch + slot) for slot in range(batch)]
+        train, settings = self.recipe.train, self.recipe.input
+        images = self._images_of(step)
         sizes = [resized(tuple(self.sizes[image].tolist()), settings) for image in images]
-        flips = (
-            np.random.default_rng([self.seed, _FLIPS, step]).random(batch)
-            < settings.flip_probability
-        )
+        rng = np.random.default_rng([self.seed, _FLIPS, step])
+        flips = (rng.random(train.batch) < settings.flip_probability).tolist()
 
         groups = []
-        for first in range(0, batch, group):
-            shape = canvas(
-                sizes if settings.canvas_aspects else sizes[first : first + group], settings
-            )
-            slots = range(first, first + group)
-            groups.append(
-                [
-                    View(images[i], sizes[i], shape, bool(flips[i]), (self.seed, _SAMPLES, step, i))
-                    for i in slots
-                ]
-            )
+        for first in range(0, train.batch, train.images_per_loss):
+            slots = range(first, first + train.images_per_loss)
+            # With fixed canvases the whole step shares one. Otherwise each group has its own.
+            sharing = sizes if settings.canvas_aspects else [sizes[slot] for slot in slots]
+            shape = canvas(sharing, settings)
+            group = []
+            for slot in slots:
+                sample_seed = self.seed, _SAMPLES, step, slot
+                group.append(View(images[slot], sizes[slot], shape, flips[slot], sample_seed))
+            groups.append(group)
         return groups
+
+    def _images_of(self, step: int) -> list[int]:
+        """All from one queue."""
+        tall_images, all_images = len(self.queues[_TALL]), len(self.sizes)
+        earlier_tall_steps = step * tall_images // all_images
+        if (step + 1) * tall_images // all_images > earlier_tall_steps:
+            queue, turn = _TALL, earlier_tall_steps
+        else:
+            queue, turn = _WIDE, step - earlier_tall_steps
+        batch = self.recipe.train.batch
+        return [self._image_at(queue, turn * batch + slot) for slot in range(batch)]
 
     def _image_at(self, queue: int, position: int) -> int:
         epoch, offset = divmod(position, len(self.queues[queue]))

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import nms
 
+from repro.kernels.convolution import eager_on_cpu
+
 _MAX_LOG_GROWTH = math.log(1000 / 16)
 _GROUP_SPACING = 1 << 14  # pixels; more than any canvas
 
@@ -51,7 +53,7 @@ def best_after_nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, co
 
 def _survivors(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float) -> Tensor:
     """Their indices, rising."""
-    if boxes.is_cpu:  # NMS is quadratic, so small groups are quicker
+    if eager_on_cpu(boxes):  # NMS is quadratic, so small groups are quicker
         kept = [groups[:0]]
         for group in groups.unique():
             members = (groups == group).nonzero()[:, 0]
