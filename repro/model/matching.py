@@ -170,8 +170,9 @@ def _cells_in(first_cells: Array, extents: Array) -> tuple[Array, Places]:
 
 def _paired_iou(a: Array, b: Array) -> Array:
     """[S] IoU of the boxes a[i] and b[i]."""
-    width = np.maximum(np.minimum(a[:, 2], b[:, 2]) - np.maximum(a[:, 0], b[:, 0]), 0)
-    height = np.maximum(np.minimum(a[:, 3], b[:, 3]) - np.maximum(a[:, 1], b[:, 1]), 0)
+    left, right = np.maximum(a[:, 0], b[:, 0]), np.minimum(a[:, 2], b[:, 2])
+    top, bottom = np.maximum(a[:, 1], b[:, 1]), np.minimum(a[:, 3], b[:, 3])
+    width, height = np.maximum(right - left, 0), np.maximum(bottom - top, 0)
     intersection = width * height
     return intersection / (_area(a) + _area(b) - intersection)
 
