@@ -106,7 +106,8 @@ def test_no_image_that_a_model_was_trained_on_is_scored(command, tmp_path):
     evaluate = "evaluate --data data", tmp_path / weights["weights"], "--val-share"
 
     assert command(*evaluate, "0.5 --json").json == command(*evaluate, "0.2 --json").json
-    assert "without 3 images that the model was trained on" in command(*evaluate, "0.5").out
+    title = " ".join(command(*evaluate, "0.5").out.split())  # which a long path wraps
+    assert "without 3 images that the model was trained on" in title
 
 
 @pytest.mark.parametrize("row", ["1c", "2c", "joint"])
