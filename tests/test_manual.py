@@ -13,6 +13,8 @@ import pytest
 from helpers import write_dataset, write_json
 
 from repro.data import download
+from repro.report.gather import comparisons, stored_runs
+from repro.report.tables import write_tables
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -129,6 +131,15 @@ def test_the_readmes_table():
             for source in ("repro", "mmdet", "Lin et al. 2017")
         ]
         assert scores == [f"{statistics.fmean(values):.1f}" for values in by_source]
+
+
+@pytest.mark.parametrize("folder", ["generated-demo", "bccd-quick"])
+def test_a_stored_table_is_what_its_records_give(folder, tmp_path):
+    runs, unreadable = stored_runs(ROOT / "results" / folder)
+    [comparison] = [table for table in comparisons(runs) if table.table == 1]
+    write_tables(comparison, tmp_path)
+    assert unreadable == []
+    assert text(tmp_path / "table1.csv") == text(f"results/{folder}/table1.csv")
 
 
 def test_the_table_of_speeds():

@@ -12,6 +12,8 @@ from repro.metrics.coco import evaluated
 from repro.metrics.lvis import apply_lvis_rules
 from repro.metrics.recall import IOU_THRESHOLDS, BestPairRecall
 
+_NEAR = 0.495  # just under COCO's lowest threshold of IoU
+
 
 @dataclass(frozen=True)
 class DetectionMatches:
@@ -52,13 +54,14 @@ def _match_detections(truth: Split, detections: Detections) -> DetectionMatches:
     is_near = np.zeros(len(detections.scores), dtype=bool)
     for boxes, objects, iou in _overlaps(truth, detections):
         same_class = detections.labels[boxes, None] == truth.labels[objects]
-        is_near[boxes] = (same_class & (iou >= 0.99 * IOU_THRESHOLDS[0])).any(axis=1)
+        is_near[boxes] = (same_class & (iou >= _NEAR)).any(axis=1)
     near = np.flatnonzero(is_near)
     evaluation = evaluated(
         truth, detections.subset(near), [cap], "hotcoco", by_class=True, by_size=False
     )
 
-    matched, ignored = np.zeros((2, len(is_near), len(IOU_THRESHOLDS)), dtype=bool)
+    thresholds = len(evaluation.params.iouThrs)
+    matched, ignored = np.zeros((2, len(is_near), thresholds), dtype=bool)
     if cells := [cell for cell in evaluation.evalImgs if cell and cell["dtIds"]]:
         rows = near[np.concatenate([cell["dtIds"] for cell in cells]) - 1]
         matched[rows] = np.hstack([cell["dtMatches"] for cell in cells]).T
