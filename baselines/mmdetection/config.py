@@ -150,7 +150,7 @@ def _backbone(recipe: Recipe) -> Config:
         "strides": (1, 2, 2, 2)[:stages],
         "dilations": (1,) * stages,
         "out_indices": tuple(range(stages)) if recipe.pyramid.enabled else (stages - 1,),
-        "frozen_stages": stages if recipe.train.frozen_trunk else 1,
+        "frozen_stages": stages if recipe.has_frozen_backbone else 1,
     }
 
 

@@ -10,7 +10,7 @@ from repro.settings.recipe import Recipe
 _HANDLED = {
     "input": "short_side long_side object_scale canvas_aspects flip_probability train_images "
     "val_images",
-    "backbone": "depth width weights style train_norms",
+    "backbone": "depth width weights style train_norms frozen",
     "pyramid": "enabled channels lateral top_down",
     "anchors": "sizes ratios offset convention",
     "rpn": "levels shared_head positive_iou negative_iou best_anchor_floor samples "

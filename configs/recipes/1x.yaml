@@ -8,7 +8,7 @@ settings:
     flip_probability: 0.5
     train_images: null
     val_images: null
-  backbone: {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: true}
+  backbone: {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: true, frozen: false}
   pyramid: {enabled: true, channels: 256, lateral: true, top_down: true}
   anchors: {sizes: [32, 64, 128, 256, 512], ratios: [0.5, 1, 2], offset: 0, convention: continuous}
   rpn:

@@ -8,7 +8,7 @@ settings:
     flip_probability: 0.5
     train_images: null
     val_images: null
-  backbone: {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: false}
+  backbone: {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: false, frozen: false}
   pyramid: {enabled: true, channels: 256, lateral: true, top_down: true}
   anchors: {sizes: [32, 64, 128, 256, 512], ratios: [0.5, 1, 2], offset: 0.5, convention: continuous}
   rpn:
@@ -61,7 +61,7 @@ detection_rows: [2c, 2a, 2b, 2d, 2e, 2f, 3a, 3b, 3c, 5a, 5b, 5c, 5d]
 # Where each setting comes from. Reports list the departures.
 stated:
   [input.short_side, input.object_scale, input.train_images, input.val_images, backbone.depth,
-   backbone.width, pyramid.enabled, pyramid.channels, pyramid.lateral, pyramid.top_down, anchors.sizes,
+   backbone.width, backbone.frozen, pyramid.enabled, pyramid.channels, pyramid.lateral, pyramid.top_down, anchors.sizes,
    anchors.ratios, rpn.levels, rpn.shared_head, rpn.positive_iou, rpn.negative_iou, rpn.best_anchor_floor,
    rpn.samples, rpn.train_proposals, rpn.test_proposals, roi.levels, roi.level_rule, roi.pooling, roi.head,
    roi.fc_width, roi.samples, train.steps, train.batch, train.images_per_loss, train.rate, train.decay_at,

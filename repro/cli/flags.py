@@ -22,7 +22,8 @@ Impl = Annotated[str, Option(help="repro or mmdet.")]
 DATA = tuple(field.name for field in fields(DataSource))
 SETTINGS = ("recipe", "profile", "anchors", "overrides")
 MACHINE = ("precision", "device", "nproc", "compile")
-KEPT_RUNS = ("out", "scorer", "checkpoint_seconds", "resume", "tensorboard")
+FEATURES = ("feature_cache", "feature_cache_gb")
+KEPT_RUNS = ("out", "scorer", "checkpoint_seconds", "resume", "tensorboard", *FEATURES)
 ALL = (*DATA, *SETTINGS, *MACHINE, *KEPT_RUNS)
 
 

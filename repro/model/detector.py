@@ -30,6 +30,8 @@ class Detector(nn.Module):
         super().__init__()
         self.recipe = recipe
         self.backbone = ResNet(recipe.backbone, recipe.backbone_top)
+        if recipe.backbone.frozen:
+            self.backbone.requires_grad_(False)
         self.pyramid = _pyramid(recipe) if recipe.pyramid.enabled else None
         if recipe.train.frozen_trunk:
             self.requires_grad_(False)

@@ -43,6 +43,7 @@ class Executor:
 
     def __exit__(self, *_: object) -> None:
         self._worker.close()
+        self.planner.features.close()
 
     def announce(self, specs: Sequence[RunSpec]) -> None:
         """Say what is about to happen, and refuse what cannot."""
@@ -70,6 +71,8 @@ class Executor:
         expected = f", about {duration(seconds)} on two CPU cores" if pending else ""
         reused = len(every) - len(pending)
         messages.print(f"{len(pending)} runs to do{expected}; {reused} finished ones are reused.")
+        if size := planner.features.announcement(pending):
+            messages.print(size)
         for groups in {spec.recipe.train.groups for spec in pending}:
             if groups % planner.ranks:
                 messages.print(
@@ -133,6 +136,7 @@ class Executor:
             ended=datetime.now(UTC).isoformat(timespec="milliseconds"),
             train_seconds=sum(entry["seconds"] for entry in read_log(spec.folder)),
             summary=self._score(spec) if has_predictions else None,
+            cost=outcome.measured,
         )
         record.save(spec.folder)
         if outcome.error:

@@ -17,6 +17,7 @@ from repro.files import file_digest
 from repro.metrics.caps import with_room_for
 from repro.runs import cluster, key
 from repro.runs.environment import choose_device
+from repro.runs.feature_folder import FeatureFolder
 from repro.runs.imagenet import backbone_file
 from repro.runs.implementations import implementation
 from repro.runs.record import Place, Setup
@@ -54,6 +55,8 @@ class Planner:
             name: split.stored_in(self.out / "data", name)
             for name, split in self.dataset.splits.items()
         }
+
+        self.features = FeatureFolder(request, self.out, self.dataset)
 
         # Each of these is worked out once for a command.
         self._file_digest = cache(file_digest)

@@ -45,6 +45,8 @@ class Place(BaseModel, frozen=True):
     comparable: bool  # with published numbers: the whole unchanged recipe, on all of COCO
     experiment: str
     code: str  # that it counts as; after `--resume`, other code than it began with
+    against: str | None = None  # the row that a row of the user's is judged against
+    absences: dict[str, str] = {}  # why an implementation cannot run the row, by its name
 
     @property
     def cell(self) -> tuple[str, str, str, str]:
@@ -68,6 +70,7 @@ class Record(BaseModel, frozen=True):
     ended: str  # UTC, ISO 8601
     train_seconds: float
     summary: Summary | None = None
+    cost: dict[str, float] = {}  # parameters, and the flops and latency_seconds of one prediction
 
     @property
     def code(self) -> str:
@@ -92,9 +95,9 @@ def read_record(folder: Path) -> Record | None:
         ) from error
 
 
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    """One entry per finished step. A line that a kill cut short is not one."""
-    file = folder / LOG
+def read_log(folder: Path, name: str = LOG) -> list[dict[str, Any]]:
+    """An entry for each step, or for each validation. A line that a kill cut short is not one."""
+    file = folder / name
     lines = file.read_text().splitlines(keepends=True) if file.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
 

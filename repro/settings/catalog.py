@@ -59,12 +59,21 @@ class AnchorSet(_Written):
     settings: Layer
 
 
+class Slurm(_Written):
+    """What each job asks for, unless a flag says otherwise."""
+
+    partition: str | None = None
+    account: str | None = None
+    minutes: PositiveInt | None = None
+
+
 class RecipeFile(_Written):
     extends: str | None = None
     settings: Layer = {}
     detector_settings: Layer = {}  # on top, for every task but `rpn`
     rows: dict[str, Row] = {}
     detection_rows: list[str] | None = None  # what `reproduce detection` runs unless told
+    slurm: Slurm = Slurm()
     stated: list[str] = []
     inferred: dict[str, str] = {}
     departures: dict[str, str] = {}

@@ -55,6 +55,7 @@ class Backbone(Settings):
     weights: str  # "imagenet", "random" or a file
     style: Literal["torchvision", "msra"]  # decides pixel order, scaling and where blocks stride
     train_norms: bool  # BN's scale and shift; its statistics are always fixed
+    frozen: bool = False  # no layer is trained, so an image's features can be computed once
 
     def channels(self, level: int) -> int:
         return self.width * 2 ** (level - 2) * (1 if self.depth == 18 else 4)
@@ -130,6 +131,9 @@ class Train(Settings):
         """In a step."""
         return self.batch // self.images_per_loss
 
+    def epochs_over(self, images: int) -> float:
+        return self.steps * self.batch / images
+
     @property
     def decay_steps(self) -> list[int]:
         return [max(1, round(share * self.steps)) for share in self.decay_at]
@@ -158,6 +162,10 @@ class Recipe(Settings):
     @property
     def has_roi_head(self) -> bool:
         return self.task != "rpn"
+
+    @property
+    def has_frozen_backbone(self) -> bool:
+        return self.backbone.frozen or self.train.frozen_trunk
 
     @property
     def levels(self) -> tuple[int, ...]:

@@ -86,6 +86,14 @@ class Request(DataSource):
         bool, Option("--tensorboard", help="Write live loss curves into each run.")
     ] = False
 
+    feature_cache: Annotated[
+        Path | None,
+        Option(help="Keep a frozen backbone's features here. [default: until the command ends]"),
+    ] = None
+    feature_cache_gb: Annotated[
+        float, Option(min=0, help="The most disk that those features may take.")
+    ] = 20
+
     typed: frozenset[str] = frozenset()  # no flag: the names of the fields that were given
 
     def catalog(self) -> Catalog:
