@@ -56,6 +56,11 @@ _ONLY_TIMED = {
 }
 
 
+def title_of(name: str) -> str:
+    """For tables. A user's implementation, FILE.py:Class, goes by its class."""
+    return IMPLEMENTATIONS[name].title if name in IMPLEMENTATIONS else name.rpartition(":")[2]
+
+
 def implementation(name: str, *, only_timed: bool = False) -> KnownImplementation:
     known = IMPLEMENTATIONS | _ONLY_TIMED if only_timed else IMPLEMENTATIONS
     if name not in known:

@@ -39,6 +39,8 @@ class Row(_Written):
     proposals_from: str | None = None  # the RPN row whose proposals a Fast R-CNN row reads
     start_from: str | None = None  # the row whose weights this one starts from
     same_as: str | None = None  # the row whose runs answer this one too
+    against: str | None = None  # the row that this one is judged against, in that row's table
+    mmdet: dict[str, Any] | None = None  # changes to MMDetection's config, by dotted path
     by_default: bool = True  # False: run only when named, or at the `full` profile
 
 
@@ -147,7 +149,8 @@ class Catalog:
         return self.rows[name]
 
     def table_of(self, name: str) -> int | str:
-        return self.row(name).table or name
+        row = self.row(name)
+        return self.table_of(row.against) if row.against else row.table or name
 
     def is_rpn(self, name: str) -> bool:
         return self.row(self.trained_as(name)).task == "rpn"
@@ -235,7 +238,7 @@ def _check_row_links(rows: Mapping[str, Row]) -> None:
     for name, row in rows.items():
         if not name.replace("-", "").replace("_", "").isalnum():
             raise InputError(f"Row {name!r} names a folder, so use only letters, digits, - and _.")
-        for link in (row.proposals_from, row.start_from, row.same_as):
+        for link in (row.proposals_from, row.start_from, row.same_as, row.against):
             if link is not None and link not in earlier:
                 raise unknown(f"row, needed by {name} and so listed before it,", link, earlier)
         proposer = earlier.get(row.proposals_from or "")
