@@ -23,7 +23,9 @@ gate:  # a model of under 1 MB that learns the generated scenes, with a schedule
     roi: {samples: 64, positive_fraction: 1, fc_width: 64}
     train: {steps: 200, batch: 6, rate: 0.01, warmup_steps: 30, decay_at: [0.5, 0.8]}
 
-demo:
+# These two shrink the image more than the strides. That makes the whole network cheap to train,
+# which suits checks of the code, but it favours fine levels: do not rank rows with them.
+tiny:
   seconds_per_step: {rpn: 0.15, fast: 0.25, faster: 0.3}
   settings:
     input: {short_side: 192, long_side: 320, object_scale: 0.5, train_images: 256, val_images: 64}
@@ -35,7 +37,7 @@ demo:
     rpn: {test_proposals: 100}
     train: {steps: 120, rate: 0.005, warmup_steps: 30}
 
-quick:
+small:
   seconds_per_step: {rpn: 0.4, fast: 0.5, faster: 0.7}
   settings:
     input: {short_side: 320, long_side: 533, object_scale: 0.5, train_images: 800, val_images: 500}
@@ -46,6 +48,38 @@ quick:
   detector_settings:
     rpn: {test_proposals: 300}
     train: {steps: 400, warmup_steps: 50}
+
+# These two keep the paper's geometry: on COCO's boxes, each row's anchors cover within 3 points as
+# many objects as at `full`, with at least half as many positives each. They save time on width,
+# depth and steps. The backbone is frozen, and sees each image one way, so its features are cached.
+demo:
+  seconds_per_step: {rpn: 0.06, fast: 0.2, faster: 0.3}
+  settings:
+    input:
+      <<: &geometry {short_side: 640, long_side: 960, object_scale: 0.8, canvas_aspects: [1], flip_probability: 0}
+      train_images: 64
+      val_images: 24
+    backbone: &frozen {depth: 18, frozen: true}
+    pyramid: {channels: 32}
+    rpn: {train_proposals: 1000}
+    roi: {samples: 64, fc_width: 256}
+    train: {steps: 100, batch: 2, rate: 0.02, warmup_steps: 20}
+  detector_settings:
+    rpn: {test_proposals: 300}
+    train: {rate: 0.01}
+
+quick:
+  seconds_per_step: {rpn: 0.1, fast: 0.4, faster: 0.6}
+  settings:
+    input: {<<: *geometry, train_images: 800, val_images: 200}
+    backbone: *frozen
+    pyramid: {channels: 64}
+    rpn: {train_proposals: 1000}
+    roi: {samples: 128, fc_width: 512}
+    train: {steps: 600, batch: 2, rate: 0.02, warmup_steps: 50}
+  detector_settings:
+    rpn: {test_proposals: 300}
+    train: {rate: 0.01}
 
 full:  # the recipe as it stands
   seconds_per_step: {rpn: 35, fast: 45, faster: 55}

@@ -85,16 +85,18 @@ def optimiser_config(recipe: Recipe, ranks: int = 1) -> Config:
         schedulers.insert(
             0, {"type": "LinearLR", "start_factor": train.warmup_from, "by_epoch": False, **span}
         )
+    kinds: dict[str, Config] = {
+        "sgd": {"type": "SGD", "momentum": train.momentum},
+        "adamw": {"type": "AdamW", "betas": (train.momentum, 0.999)},
+    }
+    optimiser = {**kinds[train.optimiser], "lr": train.rate, "weight_decay": train.weight_decay}
     wrapper: Config = {
         "type": "OptimWrapper",
-        "optimizer": {
-            "type": "SGD",
-            "lr": train.rate,
-            "momentum": train.momentum,
-            "weight_decay": train.weight_decay,
-        },
+        "optimizer": optimiser,
         "accumulative_counts": per_step,
     }
+    if train.clip_norm:
+        wrapper["clip_grad"] = {"max_norm": train.clip_norm}
     if (train.bias_rate_factor, train.bias_decay_factor) != (1, 1):
         factors = {
             "bias_lr_mult": train.bias_rate_factor,

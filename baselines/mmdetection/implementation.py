@@ -37,6 +37,7 @@ from baselines.mmdetection.tuning import tune
 from repro.backend import ranks
 from repro.backend.checkpoint import State
 from repro.backend.device import Device
+from repro.backend.feature_cache import FeatureCache
 from repro.backend.interface import Trace
 from repro.backend.live_state import allocate_gradients, current_state, restore_momentum
 from repro.backend.source import Source
@@ -64,6 +65,8 @@ class MMDetection:
         self.model = MODELS.build(mmengine.ConfigDict(self.model_config)).to(spec.device)
         self.model.init_weights = lambda: None  # the run spec decides the starting weights
         tune(self.model, spec)
+        if spec.feature_cache:
+            _cache_features(self.model.backbone, spec)
         if self.compiled_operators and spec.recipe.has_roi_head:
             # mmcv's RoIAlign would silently read a channels-last map as if it were contiguous.
             for layer in self.model.roi_head.bbox_roi_extractor.roi_layers:
@@ -104,6 +107,7 @@ class MMDetection:
             answer = result.pred_instances.cpu().numpy()
             boxes, labels = answer.bboxes.astype(np.float32), answer.labels.astype(np.int64)
             yield ImageDetections(boxes, answer.scores, labels)
+        model.train()  # this may have been between two steps
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
         Probe(self.model, self.spec.recipe, trace, replay)
@@ -145,6 +149,13 @@ class MMDetection:
             "visualizer": {"type": "Visualizer", "name": "unused", "vis_backends": None},
             "log_level": "ERROR",
         }
+
+
+def _cache_features(backbone: Any, spec: RunSpec) -> None:
+    """MMDetection's own backbone fills the cache. It gives its maps as a tuple."""
+    levels, forward = spec.recipe.backbone_levels, backbone.forward
+    cache = FeatureCache(lambda image: dict(zip(levels, forward(image), strict=True)), levels, spec)
+    backbone.forward = lambda images: tuple(cache(images).values())
 
 
 class _Runner(Runner):

@@ -19,7 +19,7 @@ _HANDLED = {
     "roi": "levels level_rule pooling head fc_width positive_iou samples positive_fraction "
     "offset_scales smooth_l1_beta score_floor nms_iou detections",
     "train": "steps batch images_per_loss rate decay_at warmup_steps warmup_from momentum "
-    "weight_decay bias_rate_factor bias_decay_factor frozen_trunk",
+    "weight_decay bias_rate_factor bias_decay_factor frozen_trunk epochs optimiser clip_norm",
 }
 
 

@@ -41,8 +41,10 @@ settings:
     detections: 100
   train:
     steps: 87960  # 12 epochs of the 117,266 train2017 images that have objects
+    epochs: null
     batch: 16
     images_per_loss: 2
+    optimiser: sgd
     rate: 0.02
     decay_at: [0.6666667, 0.9166667]  # after epochs 8 and 11
     warmup_steps: 500
@@ -51,6 +53,7 @@ settings:
     weight_decay: 0.0001
     bias_rate_factor: 1
     bias_decay_factor: 1
+    clip_norm: null
     frozen_trunk: false
 
 detector_settings:

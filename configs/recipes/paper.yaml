@@ -41,8 +41,10 @@ settings:
     detections: 100
   train:
     steps: 40000
+    epochs: null
     batch: 16
     images_per_loss: 2
+    optimiser: sgd
     rate: 0.02
     decay_at: [0.75]
     warmup_steps: 500
@@ -51,6 +53,7 @@ settings:
     weight_decay: 0.0001
     bias_rate_factor: 2
     bias_decay_factor: 0
+    clip_norm: null
     frozen_trunk: false
 
 detector_settings:
@@ -65,7 +68,7 @@ stated:
    anchors.ratios, rpn.levels, rpn.shared_head, rpn.positive_iou, rpn.negative_iou, rpn.best_anchor_floor,
    rpn.samples, rpn.train_proposals, rpn.test_proposals, roi.levels, roi.level_rule, roi.pooling, roi.head,
    roi.fc_width, roi.samples, train.steps, train.batch, train.images_per_loss, train.rate, train.decay_at,
-   train.momentum, train.weight_decay, train.frozen_trunk]
+   train.momentum, train.weight_decay, train.frozen_trunk, train.epochs, train.optimiser]
 
 inferred:
   input.flip_probability: py-faster-rcnn and Detectron both flip
@@ -83,6 +86,7 @@ inferred:
   roi.score_floor: py-faster-rcnn
   roi.nms_iou: the default of py-faster-rcnn and Detectron at the time
   roi.detections: COCO's limit
+  train.clip_norm: neither the paper nor Detectron clips
   train.bias_rate_factor: Detectron
   train.bias_decay_factor: Detectron
 

@@ -30,7 +30,11 @@ class Implementation(Protocol):
     def predict(
         self, source: Source, images: Sequence[int], for_training: bool = False
     ) -> Iterator[ImageDetections]:
-        """Answers for `images`, in order. `for_training` asks an RPN for its training proposals."""
+        """Answers for `images`, in order. `for_training` asks an RPN for its training proposals.
+
+        An RPN's labels are the levels of its proposals' anchors, or all 0 if it does not say. This
+        is also called between the steps of `train`, and must then change nothing that follows.
+        """
 
     def watch(self, source: Source, trace: Trace, replay: Trace) -> None:
         """Have `train` write its first step's stages to `trace`, with the samples of `replay`."""

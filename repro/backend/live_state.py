@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 
 from repro.backend.checkpoint import State, check_fit, load_model
 
+_SGD_SLOT = "momentum_buffer"
+
 
 @torch.no_grad()
 def copy_into(tensors: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
@@ -33,15 +35,21 @@ def allocate_gradients(model: nn.Module) -> None:
 
 
 def restore_momentum(optimiser: Optimizer, tensors: dict[str, Tensor], start: State) -> None:
-    for name, momentum in start.momentum.items():
-        buffer = torch.empty_like(tensors[name]).copy_(momentum)
-        optimiser.state[tensors[name]]["momentum_buffer"] = buffer
+    for key, values in start.momentum.items():
+        name, _, slot = key.partition("/")
+        tensor = tensors[name]
+        if slot == "step":  # AdamW's count, which its fused kernel wants on the device
+            restored = values.to(tensor.device)
+        else:
+            restored = torch.empty_like(tensor).copy_(values)
+        optimiser.state[tensor][slot or _SGD_SLOT] = restored
 
 
 def current_state(optimiser: Optimizer, tensors: dict[str, Tensor], step: int) -> State:
+    """SGD's momentum goes by its tensor's name, and each of AdamW's values by `name/slot`."""
     momentum = {}
     for name, tensor in tensors.items():
-        buffer = optimiser.state.get(tensor, {}).get("momentum_buffer")
-        if buffer is not None:
-            momentum[name] = buffer
+        for slot, values in optimiser.state.get(tensor, {}).items():
+            if values is not None:
+                momentum[name if slot == _SGD_SLOT else f"{name}/{slot}"] = values
     return State(tensors, momentum, step)

@@ -12,6 +12,7 @@ CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "weights.safetensors"
 PREDICTIONS = "predictions.npz"
 START_PREDICTIONS = "predictions-step0.npz"
+LEVELS = "levels.npy"  # of the anchor behind each of an RPN's predictions
 TRACE = "trace.safetensors"
 
 

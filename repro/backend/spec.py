@@ -58,9 +58,17 @@ class RunSpec(BaseModel, frozen=True, extra="forbid"):
     nproc: int = 1
     compiled: bool = False  # train under torch.compile, with fixed shapes
     timing: Timing | None = None
-    start_images: tuple[int, ...] = ()  # validation images to predict on before training, too
+    curve_steps: tuple[int, ...] = ()  # after which to validate while training
+    curve_images: tuple[int, ...] = ()  # on these validation images
+    feature_cache: Path | None = None  # a folder for a frozen backbone's features
+    feature_cache_bytes: int = 0  # the most that it may hold
+    branches: Path | None = None  # a folder shared with runs that differ by their length alone
     tensorboard: bool = False
     checkpoint_seconds: float = 120
+
+    @property
+    def start_images(self) -> tuple[int, ...]:
+        return self.curve_images
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

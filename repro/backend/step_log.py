@@ -48,6 +48,7 @@ class StepLog:
     clock: Clock
     checkpoint_seconds: float
     files_of_step: Callable[[int], list[str]]
+    branch_step: int | None = None  # after which a checkpoint is due in any case
     watchers: list[Watcher] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -81,6 +82,7 @@ class StepLog:
         self._refuse_non_finite(step, losses, rate)
         if ranks.rank() == 0:
             is_due = time.perf_counter() - self._last_saved >= self.checkpoint_seconds
+            is_due = is_due or step + 1 == self.branch_step
             self._write(json.dumps(entry), state() if stopping or is_due else None)
         if stopping:
             # torchrun ends every rank once one has gone, so the checkpoint must be whole by then.

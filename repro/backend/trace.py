@@ -55,6 +55,8 @@ def _predictions(implementation: Implementation, source: Source, is_detector: bo
         for stage in stages:
             answers = implementation.predict(source, images, stage == "training proposals")
             for image, answer in enumerate(answers):
+                if not is_detector:  # not every implementation says which level proposed a box
+                    answer = answer._replace(labels=np.zeros_like(answer.labels))
                 trace[f"{stage}/{image}"] = torch.from_numpy(np.column_stack(answer))
     return trace
 

@@ -28,6 +28,7 @@ class Dataset:
     fingerprint: str
     is_coco: bool  # all of train2017 and val2017, so that scores compare with published ones
     notes: list[str]  # what was repaired or left out, for the user
+    train_images_in_all: int  # before `input.train_images` took a sample
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -35,7 +36,7 @@ class Dataset:
 
 
 def open_dataset(source: DataSource, settings: Input) -> Dataset:
-    survey, (train_name, val_name), train, whole_val = read_splits(source)
+    survey, (train_name, val_name), train, whole_val = read_splits(source, settings.short_side)
     name = survey.layout.name
     problems = survey.problems
     file = survey.layout.splits[train_name].annotations
@@ -69,7 +70,9 @@ def open_dataset(source: DataSource, settings: Input) -> Dataset:
             problems.add("dropped", file, what, train.files[shared].tolist())
             train = train.subset(np.flatnonzero(~shared))
     check_unseen_classes(train, val, file, problems)
-    return Dataset(name, train, val, fingerprint(train, val), is_coco, problems.notes())
+    return Dataset(
+        name, train, val, fingerprint(train, val), is_coco, problems.notes(), len(usable)
+    )
 
 
 def open_validation(
@@ -77,10 +80,11 @@ def open_validation(
     classes: Sequence[str],
     class_ids: Sequence[str],
     problems: Problems | None = None,
+    short_side: int = 0,
 ) -> tuple[str, Split]:
     """The name of the data and its whole validation split, labelled by a model's `classes` if it
     has any. What was repaired or left out is added to `problems`."""
-    layout = find_layout(source)
+    layout = find_layout(source, short_side)
     name = _split_names(layout, source)[1] if source.val_share or not layout.val else layout.val
     survey = Survey(layout, [name])
     survey.problems.raise_errors()
@@ -96,9 +100,11 @@ def open_validation(
     return layout.name, split
 
 
-def read_splits(source: DataSource) -> tuple[Survey, tuple[str, str], Split, Split]:
+def read_splits(
+    source: DataSource, short_side: int = 0
+) -> tuple[Survey, tuple[str, str], Split, Split]:
     """The whole training and validation splits with their names, from the annotations alone."""
-    layout = find_layout(source)
+    layout = find_layout(source, short_side)
     names = _split_names(layout, source)
     survey = Survey(layout, list(dict.fromkeys(names)))
     survey.problems.raise_errors()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from repro.data.place import Place, child, children
 from repro.errors import InputError, listing
 from repro.settings.request import DataSource
-lazy from repro.data.scenes import generated_scenes
+lazy from repro.data.scenes import scenes_for
 lazy from repro.data.yolo import counterpart, read_description, resolve
 
 _NOT_BOXES = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_", "labels_")
@@ -30,8 +30,9 @@ class Layout(NamedTuple):
     val: str | None
 
 
-def find_layout(source: DataSource) -> Layout:
-    root = source.data if source.names_data else generated_scenes()
+def find_layout(source: DataSource, short_side: int = 0) -> Layout:
+    """With no data named, it is that of the generated scenes that suit `short_side`."""
+    root = source.data if source.names_data else scenes_for(short_side)
     all_named = source.train_annotations and source.val_annotations
     splits = _find_splits(root) if root and not all_named else {}
     roles = {role: _named(role, splits) for role in _ROLES}

@@ -16,6 +16,8 @@ IMAGE_COUNTS = {"train2017": 256, "val2017": 64}
 # Half of COCO's width and height, with objects as large in pixels as COCO's, so that a small
 # network input still resolves them.
 IMAGE_SIZES = [(240, 320), (240, 320), (214, 320), (320, 240)]
+_LARGEST_OBJECT = 180  # the root of its area, in those
+_SHORT_SIDE_OF_LARGE_SCENES = 480  # a larger input gets scenes of COCO's own width and height
 
 
 def _polygon(corners: int, dent: float = 1.0) -> Array:
@@ -36,10 +38,18 @@ OUTLINES = {
 }
 
 
-def generated_scenes(size: Size | None = None, objects: int | None = None, times: int = 1) -> Path:
+def scenes_for(short_side: int) -> Path:
+    """Those whose objects are about as large as COCO's once they are resized to `short_side`."""
+    return generated_scenes(scale=2 if short_side >= _SHORT_SIDE_OF_LARGE_SCENES else 1)
+
+
+def generated_scenes(
+    size: Size | None = None, objects: int | None = None, times: int = 1, scale: int = 1
+) -> Path:
     """The folder of scenes in the user's cache, drawn on first use. With `size`, there are a few of
-    that size only, and with `objects`, that many in each. `times` multiplies their number."""
-    version = digest([file_digest(Path(__file__)), size, objects, times])
+    that size only, and with `objects`, that many in each. `times` multiplies their number, and
+    `scale` their sides."""
+    version = digest([file_digest(Path(__file__)), size, objects, times, scale])
     root = cache_folder() / f"scenes-{version}"
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "lock"):
@@ -50,17 +60,21 @@ def generated_scenes(size: Size | None = None, objects: int | None = None, times
             if size:
                 sizes = [size] * (count // 8)
             else:
-                sizes = IMAGE_SIZES * (times * count // len(IMAGE_SIZES))
-            write_text(annotation_file, json.dumps(_draw_split(root / split, sizes, seed, objects)))
+                sizes = [(scale * height, scale * width) for height, width in IMAGE_SIZES]
+                sizes *= times * count // len(IMAGE_SIZES)
+            annotations = _draw_split(root / split, sizes, seed, objects, scale * _LARGEST_OBJECT)
+            write_text(annotation_file, json.dumps(annotations))
     return root
 
 
-def _draw_split(folder: Path, sizes: list[Size], seed: int, count: int | None) -> dict[str, Any]:
+def _draw_split(
+    folder: Path, sizes: list[Size], seed: int, count: int | None, largest: int
+) -> dict[str, Any]:
     folder.mkdir(exist_ok=True)
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for index, size in enumerate(sizes, start=1):
-        pixels, objects = _draw_scene(*size, count, np.random.default_rng([seed, index]))
+        pixels, objects = _draw_scene(*size, count, largest, np.random.default_rng([seed, index]))
         name = f"{index:04}.jpg"
         (folder / name).write_bytes(cv2.imencode(".jpg", pixels)[1].tobytes())
         images.append(
@@ -74,7 +88,7 @@ def _draw_split(folder: Path, sizes: list[Size], seed: int, count: int | None) -
 
 
 def _draw_scene(
-    height: int, width: int, count: int | None, rng: np.random.Generator
+    height: int, width: int, count: int | None, largest: int, rng: np.random.Generator
 ) -> tuple[Array, list[dict[str, Any]]]:
     frame = np.array([width, height])
     blotches = rng.integers(70, 170, (6, 8, 3), dtype=np.uint8)
@@ -87,7 +101,7 @@ def _draw_scene(
 
     objects = []
     taken = np.zeros((height, width), dtype=bool)
-    sides = np.clip(rng.lognormal(np.log(58), 0.8, count or 1 + rng.poisson(6)), 12, 180)
+    sides = np.clip(rng.lognormal(np.log(58), 0.8, count or 1 + rng.poisson(6)), 12, largest)
     for side in np.sort(sides)[::-1]:  # large ones first, so that none hides a smaller one
         stretch = np.exp(rng.normal(0, 0.28))
         extent = np.minimum(np.round([side / stretch, side * stretch]), frame - 2).astype(np.int64)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from repro.backend.checkpoint import State
 from repro.backend.device import Device
+from repro.backend.feature_cache import FeatureCache
 from repro.backend.interface import Trace
 from repro.backend.source import Source
 from repro.backend.spec import RunSpec
@@ -23,6 +24,9 @@ class Ours:
         self.clock = clock
         self.device = Device(spec.device, spec.precision)
         self.model = build_model(spec.recipe, len(spec.classes), self.device)
+        if spec.feature_cache:
+            backbone = self.model.backbone
+            backbone.forward = FeatureCache(backbone.forward, spec.recipe.backbone_levels, spec)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.model.state_dict(keep_vars=True)

@@ -25,7 +25,7 @@ def train(model: Detector, batches: Batches, seed: int, start: State, step_log: 
     settings = model.recipe.train
     tensors = model.state_dict(keep_vars=True)
     network = _network(model, batches)
-    optimiser = _sgd(model, settings)
+    optimiser = _optimiser(model, settings)
     restore_momentum(optimiser, tensors, start)
 
     steps = range(start.step, settings.steps)
@@ -50,6 +50,8 @@ def train(model: Detector, batches: Batches, seed: int, start: State, step_log: 
         rate = settings.rate_at(step)
         for group in optimiser.param_groups:
             group["lr"] = rate * group["rate_factor"]
+        if settings.clip_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
         optimiser.step()
         optimiser.zero_grad(set_to_none=not batches.compiled)
 
@@ -75,7 +77,7 @@ def _network(model: Detector, batches: Batches) -> Any:
     return network
 
 
-def _sgd(model: nn.Module, settings: Train) -> torch.optim.SGD:
+def _optimiser(model: nn.Module, settings: Train) -> torch.optim.Optimizer:
     weights: list[Tensor] = []
     biases: list[Tensor] = []
     for module in model.modules():
@@ -91,4 +93,6 @@ def _sgd(model: nn.Module, settings: Train) -> torch.optim.SGD:
         {"params": weights, "rate_factor": 1, "weight_decay": settings.weight_decay},
         {"params": biases, "rate_factor": settings.bias_rate_factor, "weight_decay": bias_decay},
     ]
+    if settings.optimiser == "adamw":
+        return torch.optim.AdamW(groups, settings.rate, (settings.momentum, 0.999), fused=True)
     return torch.optim.SGD(groups, lr=settings.rate, momentum=settings.momentum, fused=True)

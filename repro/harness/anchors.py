@@ -67,7 +67,7 @@ def compare(
     if not trained_by:  # nothing is trained, so the real scale costs nothing
         request = replace(request, profile=request.profile or "full")
     recipes = {name: _recipe(request, name) for name in names or named_anchor_sets()}
-    layout = find_layout(request)
+    layout = find_layout(request, _recipe(request, "fpn").input.short_side)
     split_name = layout.train or next(iter(layout.splits))
     survey = Survey(layout, [split_name])
     survey.problems.raise_errors()
@@ -98,7 +98,9 @@ def search(request: Request, start: str, budget: int | None, plots: bool) -> Fin
     if len(find_layout(request).splits) == 1:
         request = replace(request, val_share=request.val_share or _HELD_OUT)
     recipe = _recipe(request, start)
-    survey, (train_name, val_name), train, val = read_splits(request)
+    survey, (train_name, val_name), train, val = read_splits(
+        request, _recipe(request, "fpn").input.short_side
+    )
     train = _sized(survey, train_name, train)
     val = _sized(survey, val_name, val)
     held_out = _placed(val, recipe)

@@ -44,10 +44,12 @@ class Benchmark:
         self.scratch = scratch
         row = ROWS[workload.task]
         self.planner = Planner(_timing_request(request, workload, per_device, scratch), [row])
-        self.recipe = self.planner.catalog.recipe(row)
+        self.recipe = self.planner.recipe(row)
+        real = request.catalog().recipe(row)
+        images = self.planner.dataset.train_images_in_all
+        self.whole_schedule = real.in_steps(min(images, real.input.train_images or images))
         # Judged on the whole schedule, so that what is timed is what a real run would do.
-        whole_schedule = request.catalog().recipe(row)
-        self.compiled = not workload.inference and self.planner.compiles(whole_schedule)
+        self.compiled = not workload.inference and self.planner.compiles(self.whole_schedule)
         self.steps = workload.steps or (3 if self.planner.device == "cpu" else 100)
         self.environment: dict[str, str] = {}
         self.canvases: set[Size] = set()

@@ -75,6 +75,8 @@ class Predictor:
             batch = batch._replace(proposals=padded(proposals, count)[None])
         batch = on_device(batch, self.device.name)
         [detections] = predict_batch(self.model, self.device, batch, iter([file_size]))
+        if not recipe.has_roi_head:  # the model gives the levels, and the only class is "object"
+            return detections._replace(labels=np.zeros_like(detections.labels))
         return detections
 
 

@@ -37,8 +37,7 @@ def measure(request: Request, workload: Workload, impls: Sequence[str]) -> Findi
     grids = [tables.speed_table(f"{title}, measured", speeds, benchmark.method(batch))]
     passed = None
     if not workload.inference:
-        on_gpus = benchmark.planner.device != "cpu"
-        hours, passed = _hours(request, workload.task, speeds, batch, on_gpus=on_gpus)
+        hours, passed = _hours(request, benchmark, speeds, batch)
         grids.append(hours)
 
     subject = f"{title}, {benchmark.model}, on {benchmark.images}"
@@ -87,11 +86,13 @@ def _leads(speeds: list[Speed]) -> str:
 
 
 def _hours(
-    request: Request, task: str, speeds: list[Speed], batch: int, *, on_gpus: bool
+    request: Request, benchmark: Benchmark, speeds: list[Speed], batch: int
 ) -> tuple[Grid, bool | None]:
     """There is a verdict only for the paper's own set-up."""
     catalog = request.catalog()
-    schedule = catalog.recipe(ROWS[task]).train
+    task = benchmark.workload.task
+    on_gpus = benchmark.planner.device != "cpu"
+    schedule = benchmark.whole_schedule.train
     images = schedule.steps * schedule.batch
     is_unchanged = row_changes(catalog, ROWS[task]).keys() <= IMAGENET
     is_the_papers = is_unchanged and (catalog.base_name, catalog.profile_name) == ("paper", "full")

@@ -56,25 +56,24 @@ class Detector(nn.Module):
         proposals = batch.proposals
         if self.rpn is not None and samples is not None:
             losses = self.rpn.losses(cut_patches(features, samples.cells), samples)
-            proposals = self.rpn.propose(features, batch.sizes, for_training=True)[0].float()
+            proposals = self.rpn.propose(features, batch.sizes, for_training=True).boxes.float()
         assert proposals is not None
         assert batch.objects is not None
         rois = self.roi_head.sample(proposals, batch.objects)
         return losses | self.roi_head.losses(features, rois, batch.sizes)
 
     def predict(self, batch: Batch, for_training: bool = False) -> list[tuple[Tensor, ...]]:
-        """Each image's boxes [D, 4], scores [D] and labels [D]. An RPN alone gives its proposals,
-        and with `for_training` the larger number that a Fast R-CNN trains on."""
+        """Each image's boxes [D, 4], scores [D] and labels [D]. An RPN alone gives its proposals
+        and their levels, and with `for_training` the larger number that a Fast R-CNN trains on."""
         features = self.features(batch)
         proposals = batch.proposals
         if self.rpn is not None:
-            proposals, scores = self.rpn.propose(features, batch.sizes, for_training)
+            proposals, scores, levels = self.rpn.propose(features, batch.sizes, for_training)
         assert proposals is not None
         if self.roi_head is not None:
             return self.roi_head.detect(features, proposals, batch.sizes)
-        labels = torch.zeros_like(scores, dtype=torch.long)
         return [
-            (proposals[image, real], scores[image, real], labels[image, real])
+            (proposals[image, real], scores[image, real], levels[image, real])
             for image, real in enumerate(present(proposals))
         ]
 

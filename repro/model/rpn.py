@@ -36,6 +36,14 @@ class Candidates(NamedTuple):
     canvas: Size
 
 
+class Proposals(NamedTuple):
+    """The R boxes of each image that come out of NMS, best first and padded with empty boxes."""
+
+    boxes: Tensor  # [N, R, 4]
+    scores: Tensor  # [N, R]
+    levels: Tensor  # [N, R] of their anchors
+
+
 class Head(nn.Module):
     def __init__(self, channels: int, anchors_per_cell: int) -> None:
         super().__init__()
@@ -96,15 +104,14 @@ class RPN(nn.Module):
     ) -> list[tuple[Tensor, Tensor]]:
         """Each image's proposals [R, 4] and scores [R], best first. `sizes` are without padding."""
         device = features[self.settings.levels[0]].device
-        boxes, scores = self.propose(features, torch.tensor(sizes, device=device))
+        boxes, scores, _ = self.propose(features, torch.tensor(sizes, device=device))
         return [
             (boxes[image, real], scores[image, real]) for image, real in enumerate(present(boxes))
         ]
 
     def propose(
         self, features: dict[int, Tensor], sizes: Tensor, for_training: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """Proposals [N, R, 4] and their scores [N, R], best first and padded with empty boxes."""
+    ) -> Proposals:
         return self.suppress(self.candidates(features, sizes, for_training), for_training)
 
     @torch.no_grad()
@@ -135,7 +142,7 @@ class RPN(nn.Module):
         )
 
     @torch.compiler.disable  # NMS reads back to the host, so a compiled step breaks here
-    def suppress(self, candidates: Candidates, for_training: bool = False) -> tuple[Tensor, Tensor]:
+    def suppress(self, candidates: Candidates, for_training: bool = False) -> Proposals:
         """NMS within each level, and then the best of all levels."""
         settings = self.settings
         count = settings.train_proposals if for_training else settings.test_proposals
@@ -143,15 +150,18 @@ class RPN(nn.Module):
         anchor_boxes = _anchors(self.recipe, canvas, sizes.device)[anchors]
         boxes = decode(anchor_boxes, offsets, sizes[:, None])
 
-        proposals = boxes.new_zeros(len(boxes), count, 4)
-        scores = logits.new_zeros(len(boxes), count)
+        shape = len(boxes), count
+        proposals = Proposals(
+            boxes.new_zeros(*shape, 4), logits.new_zeros(shape), levels.new_zeros(shape)
+        )
         for image, is_visible in enumerate(present(boxes)):
             visible = is_visible.nonzero()[:, 0]
             of_image = boxes[image, visible], logits[image, visible], levels[image, visible]
             kept = visible[best_after_nms(*of_image, self.settings.nms_iou, count)]
-            proposals[image, : len(kept)] = boxes[image, kept]
-            scores[image, : len(kept)] = logits[image, kept].sigmoid()
-        return proposals, scores
+            proposals.boxes[image, : len(kept)] = boxes[image, kept]
+            proposals.scores[image, : len(kept)] = logits[image, kept].sigmoid()
+            proposals.levels[image, : len(kept)] = levels[image, kept]
+        return proposals
 
 
 @lru_cache(maxsize=16)

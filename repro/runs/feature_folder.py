@@ -20,7 +20,10 @@ class FeatureFolder:
     def __init__(self, request: Request, out: Path, dataset: Dataset) -> None:
         self.is_kept = request.feature_cache is not None
         self.path = (request.feature_cache or out / "cached-features").resolve()
-        self.most_bytes = int(request.feature_cache_gb * _GB)
+        existing = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
+        stored = sum(file.stat().st_size for file in self.path.glob("[!.]*.safetensors"))
+        room = (stored + shutil.disk_usage(existing).free) // 2  # checkpoints need disk too
+        self.most_bytes = min(int(request.feature_cache_gb * _GB), room)
         self._dataset = dataset
 
     def serves(self, recipe: Recipe, device: str) -> bool:
@@ -31,7 +34,7 @@ class FeatureFolder:
         """What these runs will store. Each implementation has features of its own."""
         by_impl: dict[str, int] = {}
         for spec in specs:
-            if self.serves(spec.recipe, spec.device):
+            if spec.feature_cache:
                 by_impl[spec.impl] = max(by_impl.get(spec.impl, 0), self._bytes_of(spec))
         return min(sum(by_impl.values()), self.most_bytes)
 
@@ -41,7 +44,7 @@ class FeatureFolder:
         fate = "where they are kept" if self.is_kept else "until the command ends"
         return (
             f"The frozen backbone's features will take about {size / _GB:.1f} GB, and at most "
-            f"{self.most_bytes / _GB:g} GB, in {self.path}, {fate}."
+            f"{self.most_bytes / _GB:.3g} GB, in {self.path}, {fate}."
         )
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import traceback
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 
@@ -18,8 +18,11 @@ from repro.backend.interface import Implementation
 from repro.backend.run_files import SPEC, WORKER_OUTPUT
 from repro.backend.spec import RunSpec
 from repro.collector import collector_paused
+from repro.data.split import Detections, Split
 from repro.errors import DivergedError, InputError, ReproError
 from repro.files import remove_partial_files
+from repro.metrics.recall import Scores
+from repro.metrics.summary import summarise
 from repro.runs import cluster
 from repro.runs.environment import describe_environment
 from repro.runs.implementations import implementation
@@ -40,7 +43,7 @@ def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
             if ranks.rank() == 0:
                 remove_partial_files(folder)
             ranks.wait_for_all()
-            actions = Actions(spec, implementation_class, show_progress)
+            actions = Actions(spec, implementation_class, show_progress, partial(_scores, spec))
             measured = timing.measure(actions) if spec.timing else getattr(actions, spec.action)()
             ranks.wait_for_all()
         environment = describe_environment(spec.device, spec.nproc)
@@ -54,6 +57,11 @@ def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
         traceback.print_exc()
         message = f"{type(error).__name__}: {error} (see {folder / WORKER_OUTPUT})"
         return Outcome(error=message, exit_status=1, lone_rank=_lone_rank())
+
+
+def _scores(spec: RunSpec, truth: Split, detections: Detections) -> Scores:
+    """Handed to the actions, so that the scorer is no part of the code that a run's key names."""
+    return summarise(truth, detections, proposals=not spec.recipe.has_roi_head).scores
 
 
 @cache

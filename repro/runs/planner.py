@@ -6,8 +6,6 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from repro.backend.run_files import WEIGHTS, proposals_file
 from repro.backend.spec import Action, RunSpec
 from repro.data.dataset import SAME_SPLITS, open_dataset
@@ -16,6 +14,7 @@ from repro.errors import InputError
 from repro.files import file_digest
 from repro.metrics.caps import with_room_for
 from repro.runs import cluster, key
+from repro.runs.curve_plan import plan_curve
 from repro.runs.environment import choose_device
 from repro.runs.feature_folder import FeatureFolder
 from repro.runs.imagenet import backbone_file
@@ -26,7 +25,6 @@ from repro.settings.catalog import built_in_rows
 from repro.settings.recipe import Recipe
 from repro.settings.request import Request
 
-_START_IMAGES = 64  # enough to tell whether a run has learned, at little cost
 _STEPS_THAT_REPAY_COMPILING = 10_000
 
 
@@ -63,6 +61,10 @@ class Planner:
         self._backbone_file = cache(backbone_file)
         self._code = cache(lambda impl: implementation(impl, only_timed=True).code().digest())
 
+    def recipe(self, row_name: str) -> Recipe:
+        """The row's settings, with a schedule in epochs turned into steps over this data."""
+        return self.catalog.recipe(row_name).in_steps(len(self.dataset.train))
+
     def row_spec(self, row_name: str, impl: str, seed: int) -> RunSpec:
         """The kept run that answers a row, with the runs that it needs."""
         row_name = self.catalog.trained_as(row_name)
@@ -78,20 +80,27 @@ class Planner:
             needs.append(proposals)
             inputs["proposals"] = proposals.folder
 
-        images = len(self.dataset.val)
-        start_images = np.linspace(0, images - 1, min(images, _START_IMAGES)).round().astype(int)
+        recipe = self.recipe(row_name)
+        curve = plan_curve(recipe, len(self.dataset.val))
         spec = self.spec(
             impl,
             "train",
-            self.catalog.recipe(row_name),
+            recipe,
             self.out,
             label=f"row {row_name}, {implementation(impl).title}, seed {seed}",
             row=row_name,
             seed=seed,
             needs=needs,
-            start_images=start_images.tolist(),
+            curve_steps=curve.steps,
+            curve_images=curve.images,
             **inputs,
         )
+        if self.features.serves(recipe, self.device) and not spec.compiled:
+            folder = self.features
+            spec = spec.but(feature_cache=folder.path, feature_cache_bytes=folder.most_bytes)
+        if branches := getattr(self.request, "branches", None):
+            of_any_length = spec.but(recipe=spec.recipe.with_training(steps=0))
+            spec = spec.but(branches=branches / (key.name_without_code(of_any_length) + spec.code))
         return self._in_its_folder(spec)
 
     def spec(
@@ -169,7 +178,8 @@ class Planner:
             proposals=None,
             needs=(rpn,),
             compiled=False,
-            start_images=(),
+            curve_steps=(),
+            curve_images=(),
         )
         return self._in_its_folder(spec)
 

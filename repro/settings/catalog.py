@@ -260,6 +260,8 @@ def _merge(*layers: Layer) -> Layer:
     for layer in layers:
         for section, settings in layer.items():
             merged[section] = merged.get(section, {}) | settings
+            if "steps" in settings and "epochs" not in settings and "epochs" in merged[section]:
+                merged[section]["epochs"] = None  # the later way of giving the length counts
     return merged
 
 

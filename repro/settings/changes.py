@@ -18,6 +18,7 @@ SCALE = IMAGENET | {
     "input.train_images",
     "input.val_images",
     "train.steps",
+    "train.epochs",
     "train.batch",
     "train.rate",
     "train.warmup_steps",

@@ -1,5 +1,6 @@
 """Every setting that decides a run's result. The values live in configs/, never here."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -125,6 +126,10 @@ class Train(Settings):
     bias_rate_factor: PositiveFloat
     bias_decay_factor: NonNegativeFloat
     frozen_trunk: bool  # train the heads alone
+    # The defaults are for model files that do not state these.
+    epochs: PositiveFloat | None = None  # in place of `steps`, which then follow from the data
+    optimiser: Literal["sgd", "adamw"] = "sgd"  # AdamW takes `momentum` as its first beta
+    clip_norm: PositiveFloat | None = None  # of all gradients together
 
     @property
     def groups(self) -> int:
@@ -137,6 +142,11 @@ class Train(Settings):
     @property
     def decay_steps(self) -> list[int]:
         return [max(1, round(share * self.steps)) for share in self.decay_at]
+
+    @property
+    def steps_at_first_rate(self) -> int:
+        """Those before the first cut. A longer schedule begins with the same."""
+        return min([self.steps, *self.decay_steps])
 
     def rate_at(self, step: int) -> float:
         rate = self.rate * 0.1 ** sum(step >= decay for decay in self.decay_steps)
@@ -181,6 +191,11 @@ class Recipe(Settings):
         return min(self.levels[-1], TOP_LEVEL)
 
     @property
+    def backbone_levels(self) -> tuple[int, ...]:
+        """Those that the pyramid is given, or without one the heads."""
+        return tuple(range(2, self.backbone_top + 1)) if self.pyramid.enabled else self.levels
+
+    @property
     def head_channels(self) -> int:
         return (
             self.pyramid.channels
@@ -192,7 +207,13 @@ class Recipe(Settings):
     def anchors_per_cell(self) -> int:
         return len(self.anchors.ratios) * len(self.anchor_sizes(self.rpn.levels[0]))
 
-    def with_training(self, **changes: int) -> Self:
+    def in_steps(self, train_images: int) -> Self:
+        if self.train.epochs is None:
+            return self
+        steps = math.ceil(self.train.epochs * train_images / self.train.batch)
+        return self.with_training(steps=steps, epochs=None)
+
+    def with_training(self, **changes: int | None) -> Self:
         return self.model_copy(update={"train": self.train.model_copy(update=changes)})
 
     def anchor_sizes(self, level: int) -> tuple[float, ...]:
@@ -210,6 +231,8 @@ class Recipe(Settings):
             "train.batch must be a multiple of train.images_per_loss": train.batch
             % train.images_per_loss
             == 0,
+            "with adamw, train.momentum must be below 1": train.optimiser == "sgd"
+            or train.momentum < 1,
             "anchors.sizes needs one size for each of rpn.levels": len(rpn.levels)
             in (1, len(self.anchors.sizes)),
             "rpn.levels and roi.levels must each rise in steps of one": all(

@@ -55,7 +55,7 @@ class Trial:
         self.planner = Planner(
             replace(self.request, data=data, out=scratch, checkpoint_seconds=1e9), [ROWS[task]]
         )
-        self.recipe = self.planner.catalog.recipe(ROWS[task])
+        self.recipe = self.planner.recipe(ROWS[task])
         self.val = self.planner.dataset.val
         self.data = self.planner.dataset.name if request.names_data else "generated scenes"
         self.main_part: Part = "detector" if task == "faster" else "rpn"

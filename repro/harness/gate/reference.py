@@ -23,6 +23,7 @@ FORMAT = 2
 Task = Literal["rpn", "faster"]
 Part = Literal["rpn", "detector", "other_pooling"]
 BoxSet = Literal["fixed", "other_pooling", "first_seed"]
+_PROFILES_OF_FORMAT_1 = {"demo": "tiny", "quick": "small"}  # the same settings, by their names now
 _BOXES = ".npz"
 _WEIGHTS = ".safetensors"
 # Beside an implementation's own code, these decide its scores.
@@ -103,6 +104,8 @@ def load(file: Path) -> Measurement:
         name: file.parent / value["path"] if isinstance(value, dict) else value
         for name, value in reference.flags.items()
     }
+    if reference.format == 1 and flags.get("profile") in _PROFILES_OF_FORMAT_1:
+        flags["profile"] = _PROFILES_OF_FORMAT_1[flags["profile"]]
     weights = file.with_suffix(_WEIGHTS).resolve() if reference.kind == "model" else None
     return Measurement(reference, _load_boxes(file.with_suffix(_BOXES)), weights).but(flags=flags)
 

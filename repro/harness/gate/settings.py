@@ -23,7 +23,7 @@ _LEARNED = (
 
 
 def with_gate_profile(request: Request) -> Request:
-    return replace(request, profile=request.profile or ("quick" if request.names_data else "gate"))
+    return replace(request, profile=request.profile or ("small" if request.names_data else "gate"))
 
 
 def with_recorded_flags(request: Request, reference: Reference) -> Request:
