@@ -11,7 +11,7 @@ from repro.files import atomic
 
 
 def leave_branch(branches: Path, run: Path, step: int) -> None:
-    """`run` has just written the checkpoint of `step`. It replaces the branches of earlier steps."""
+    """`run` has just written the checkpoint of `step`. It replaces any earlier branch."""
     _copy_state(run, branches / str(step))
     for earlier in _steps_in(branches):
         if earlier < step:
