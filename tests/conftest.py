@@ -35,7 +35,7 @@ def launched(monkeypatch):
     """Does runs in this process, which saves importing PyTorch and lets a test plant faults."""
     all_specs = []
 
-    def launch(specs, _kept=None):
+    def launch(specs, _slot=None):
         outcomes = []
         for spec in specs:
             all_specs.append(spec)

@@ -17,9 +17,10 @@ from helpers import coco_file, write_json
 
 from repro.backend.checkpoint import load_model
 from repro.backend.device import Device
-from repro.runs.launcher import KeptWorker, launch
+from repro.runs.launcher import launch
 from repro.runs.planner import Planner
 from repro.runs.record import read_log
+from repro.runs.slot import Slot
 from repro.settings.request import Request
 
 TRAIN = "-m repro train --profile smoke --row 1b --out . --json --set train.steps=300"
@@ -84,9 +85,9 @@ def test_one_worker_does_run_after_run_as_new_ones_would_and_is_replaced_if_it_f
     ours, theirs = (planner.row_spec("joint", impl, 0) for impl in ("repro", "mmdet"))
     broken = ours.but(start_from=tmp_path / "missing")
     workers, errors = [], []
-    with closing(KeptWorker()) as kept:
+    with closing(Slot()) as slot:
         for number, spec in enumerate([ours, theirs, ours, broken, theirs]):
-            [outcome] = launch([spec.but(folder=tmp_path / str(number))], kept)
+            [outcome] = launch([spec.but(folder=tmp_path / str(number))], slot)
             errors.append(bool(outcome.error))
             children = psutil.Process().children()
             workers.append([c.pid for c in children if "repro.runs.worker" in c.cmdline()])

@@ -25,6 +25,7 @@ MACHINE = ("precision", "device", "nproc", "compile")
 FEATURES = ("feature_cache", "feature_cache_gb")
 KEPT_RUNS = ("out", "scorer", "checkpoint_seconds", "resume", "tensorboard", *FEATURES)
 ALL = (*DATA, *SETTINGS, *MACHINE, *KEPT_RUNS)
+MANY_RUNS = ("jobs",)
 
 
 def with_flags(*names: str, **defaults: Any) -> Callable[[Command], Command]:

@@ -19,7 +19,7 @@ app = typer.Typer()
 
 
 @app.command()
-@with_flags(*flags.ALL)
+@with_flags(*flags.ALL, *flags.MANY_RUNS)
 def reproduce(
     request: Request,
     what: Annotated[

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from repro.backend.spec import RunSpec
-from repro.errors import InputError, RunError, UnsupportedError, unknown
+from repro.errors import InputError, UnsupportedError, unknown
 from repro.report import gather
 from repro.report.comparison import Comparison
 from repro.report.tables import write_tables
@@ -15,7 +15,7 @@ from repro.runs.executor import Executor, finished_record
 from repro.runs.planner import Planner
 from repro.runs.progress import messages
 from repro.runs.record import Place
-from repro.settings.catalog import Catalog
+from repro.settings.catalog import Catalog, built_in_rows
 from repro.settings.request import Request
 lazy from repro.report.page import write_report
 lazy from repro.report.plots import write_plots
@@ -42,17 +42,28 @@ def choose_rows(catalog: Catalog, names: Sequence[str], *, proposals: bool) -> l
         detection_rows = catalog.custom.detection_rows or catalog.base.detection_rows or []
         usual = TABLE_1 if proposals else detection_rows
         is_full = catalog.profile_name == "full"
-        return [name for name in usual if catalog.row(name).by_default or is_full]
+        chosen = [name for name in usual if catalog.row(name).by_default or is_full]
+        return _with_rivals(catalog, chosen)
 
-    valid = [name for name, row in catalog.rows.items() if row.table]
+    valid = [name for name, row in catalog.rows.items() if row.table or name not in built_in_rows()]
     valid = [name for name in valid if catalog.is_rpn(name) == proposals]
-    chosen: list[str] = []
+    chosen = []
     for name in names:
         meant = [row for row in valid if row in (name, f"1{name}", f"2{name}", f"3{name}")]
         if not meant:
             raise unknown("row", name, [row.removeprefix("1") for row in valid])
         chosen += meant
-    return sorted(dict.fromkeys(chosen), key=lambda row: row not in ("1c", "2c"))
+    return sorted(_with_rivals(catalog, chosen), key=lambda row: row not in ("1c", "2c"))
+
+
+def _with_rivals(catalog: Catalog, names: Sequence[str]) -> list[str]:
+    """Each row once, after the row that it is set against."""
+    rows = []
+    for name in names:
+        if rival := catalog.row(name).against:
+            rows += _with_rivals(catalog, [rival])
+        rows.append(name)
+    return list(dict.fromkeys(rows))
 
 
 def reproduce(
@@ -94,23 +105,22 @@ def _plan(planner: Planner, rows: Sequence[str], impls: Sequence[str], seeds: in
 def _complete_all(executor: Executor, wanted: Sequence[_Wanted]) -> list[str]:
     """Keeps the tables and plots up to date on the way, and returns the failures."""
     out = executor.planner.out
-    failures = []
     last_plotted = time.monotonic()
-    for run in wanted:
-        is_new = not finished_record(run.spec)
-        try:
-            executor.complete(run.spec)
-        except RunError as error:  # one diverging row should not cost the others
-            messages.print(f"Failed: {error}")
-            failures.append(str(error))
-        if not is_new or run is wanted[-1]:
-            continue
-        if so_far := _tables(out, wanted).get(run.place.table):
-            write_tables(so_far, out)
-            if time.monotonic() - last_plotted > _SECONDS_BETWEEN_PLOTS:
-                write_plots(so_far, out)
-                last_plotted = time.monotonic()
-    return failures
+
+    def update_tables(ended: RunSpec) -> None:
+        nonlocal last_plotted
+        its_tables = {run.place.table for run in wanted if run.spec.folder == ended.folder}
+        if not its_tables or all(finished_record(run.spec) for run in wanted):
+            return
+        plots_are_due = time.monotonic() - last_plotted > _SECONDS_BETWEEN_PLOTS
+        for name, so_far in _tables(out, wanted).items():
+            if name in its_tables:
+                write_tables(so_far, out)
+                if plots_are_due:
+                    write_plots(so_far, out)
+                    last_plotted = time.monotonic()
+
+    return executor.complete_all([run.spec for run in wanted], update_tables)
 
 
 def _tables(out: Path, wanted: Sequence[_Wanted]) -> dict[int | str, Comparison]:

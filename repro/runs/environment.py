@@ -1,5 +1,6 @@
 """The software and hardware behind a number."""
 
+import os
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -26,6 +27,14 @@ def choose_device(name: str, local_ranks: int = 1) -> str:
     if name == "auto":
         return "cuda" if gpus else "cpu"
     return name
+
+
+def visible_gpus() -> list[str]:
+    """Their names, as CUDA_VISIBLE_DEVICES takes them."""
+    count = _gpu_count()
+    if chosen := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return chosen.split(",")[:count]
+    return [str(index) for index in range(count)]
 
 
 def _gpu_count() -> int:

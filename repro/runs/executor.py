@@ -1,7 +1,8 @@
 """Does kept runs, each once and after those that it needs, and records them."""
 
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +20,8 @@ from repro.runs.implementations import implementation
 from repro.runs.planner import Planner
 from repro.runs.progress import duration, messages
 from repro.runs.record import Place, Record, read_log, read_record
+from repro.runs.side_by_side import run_side_by_side
+from repro.runs.slot import Slot, share_out
 
 
 def finished_record(spec: RunSpec) -> Record | None:
@@ -30,19 +33,21 @@ def finished_record(spec: RunSpec) -> Record | None:
 
 
 class Executor:
-    """Use it in a `with` block, at whose end its worker is let go."""
+    """Use it in a `with` block, at whose end its workers are let go."""
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self._scorer = scorer_version(planner.request.scorer)
-        self._worker = launcher.KeptWorker()
-        self._failed: set[Path] = set()
+        self._slots = share_out(planner.request.jobs, planner.device, planner.ranks)
+        self._failures: dict[Path, str] = {}
+        self._scoring = threading.Lock()  # pycocotools is silenced for the whole process
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._worker.close()
+        for slot in self._slots:
+            slot.close()
         self.planner.features.close()
 
     def announce(self, specs: Sequence[RunSpec]) -> None:
@@ -55,7 +60,7 @@ class Executor:
                 f"--resume {min(strangers)}: {planner.out / 'runs'} has no such run of these "
                 "settings."
             )
-        pending = {spec.folder: spec for wanted in specs for spec in _to_do(wanted)}.values()
+        pending = runs_to_do(specs)
         for impl in {spec.impl for spec in pending}:
             implementation(impl).check_installed()
 
@@ -87,15 +92,17 @@ class Executor:
 
     def complete(self, spec: RunSpec) -> Record:
         """The record of a run, which is done first if need be, after the runs that it needs."""
-        if spec.folder in self._failed:  # several rows may need it, and it would only fail again
-            raise RunError(f"{spec.label} has failed.")
-        if not finished_record(spec):
-            for needed in spec.needs:
-                self.complete(needed)
-        with _locked(spec.folder, spec.label):
-            if record := finished_record(spec):
-                return self._reuse(spec, record)
-            return self._execute(spec)
+        return self._complete(spec, self._slots[0])
+
+    def complete_all(
+        self, specs: Sequence[RunSpec], after_each: Callable[[RunSpec], None]
+    ) -> list[str]:
+        """Does as many at a time as --jobs says, and returns the failures."""
+        pending = runs_to_do(specs)
+        for spec in filter(finished_record, specs):
+            self.complete(spec)  # which gives it its place in this request's tables
+        run_side_by_side(pending, self._slots, self._attempt, after_each)
+        return list(self._failures.values())
 
     def score_earlier_runs_again(self) -> None:
         """A table also shows runs of earlier commands, and one scorer must judge them all."""
@@ -108,6 +115,25 @@ class Executor:
                         summary = self._score(spec.but(folder=file.parent))
                         record.model_copy(update={"summary": summary}).save(file.parent)
 
+    def _attempt(self, spec: RunSpec, slot: Slot) -> None:
+        """One diverging row should not cost the others."""
+        try:
+            if failed := [needed for needed in spec.needs if needed.folder in self._failures]:
+                raise RunError(f"{spec.label}: it needs {failed[0].label}, which has failed.")
+            self._complete(spec, slot)
+        except RunError as error:
+            messages.print(f"Failed: {error}")
+            self._failures[spec.folder] = str(error)
+
+    def _complete(self, spec: RunSpec, slot: Slot) -> Record:
+        if not finished_record(spec):
+            for needed in spec.needs:
+                self._complete(needed, slot)
+        with _locked(spec, slot):
+            if record := finished_record(spec):
+                return self._reuse(spec, record)
+            return self._execute(spec, slot)
+
     def _reuse(self, spec: RunSpec, record: Record) -> Record:
         updated = record.model_copy(update={"places": self._places(spec, record)})
         if record.summary and record.summary.scorer != self._scorer:
@@ -116,10 +142,10 @@ class Executor:
             updated.save(spec.folder)
         return updated
 
-    def _execute(self, spec: RunSpec) -> Record:
+    def _execute(self, spec: RunSpec, slot: Slot) -> Record:
         earlier = read_record(spec.folder)
         _say_why_it_is_not_reused(spec, earlier)
-        [outcome] = launcher.launch([spec], self._worker)
+        [outcome] = launcher.launch([spec], slot)
         has_predictions = spec.action == "train" and not outcome.error
         record = Record(
             status="failed" if outcome.error else "finished",
@@ -139,8 +165,6 @@ class Executor:
             cost=outcome.measured,
         )
         record.save(spec.folder)
-        if outcome.error:
-            self._failed.add(spec.folder)
         outcome.check(spec.label)
 
         scores = list(record.summary.scores.items())[:2] if record.summary else []
@@ -155,14 +179,15 @@ class Executor:
 
     def _score(self, spec: RunSpec) -> Summary:
         start_file = spec.folder / START_PREDICTIONS
-        return summarise_run(
-            self.planner.dataset.val,
-            Detections.load(spec.folder / PREDICTIONS),
-            spec.start_images,
-            Detections.load(start_file) if start_file.exists() else None,
-            proposals=not spec.recipe.has_roi_head,
-            scorer=self.planner.request.scorer,
-        )
+        with self._scoring:
+            return summarise_run(
+                self.planner.dataset.val,
+                Detections.load(spec.folder / PREDICTIONS),
+                spec.start_images,
+                Detections.load(start_file) if start_file.exists() else None,
+                proposals=not spec.recipe.has_roi_head,
+                scorer=self.planner.request.scorer,
+            )
 
     def _expected_seconds(self, spec: RunSpec) -> float:
         dataset, settings = self.planner.dataset, spec.recipe.train
@@ -173,23 +198,30 @@ class Executor:
         return 1 + steps * self.planner.catalog.profile.seconds_per_step[spec.recipe.task]
 
 
-def _to_do(spec: RunSpec) -> list[RunSpec]:
-    if finished_record(spec):
-        return []
-    return [*(pending for needed in spec.needs for pending in _to_do(needed)), spec]
+def runs_to_do(specs: Sequence[RunSpec]) -> list[RunSpec]:
+    """The unfinished runs behind `specs`, each once and after those that it needs."""
+    pending: dict[Path, RunSpec] = {}
+    for spec in specs:
+        if not finished_record(spec):
+            pending |= {run.folder: run for run in [*runs_to_do(spec.needs), spec]}
+    return list(pending.values())
 
 
 @contextmanager
-def _locked(folder: Path, label: str) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / "lock")
+def _locked(spec: RunSpec, slot: Slot) -> Iterator[None]:
+    spec.folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(spec.folder / "lock")
+    with suppress(Timeout):
+        lock.acquire(timeout=1)  # a run that is only being reused is free again by then
+    if not lock.is_locked:
+        messages.print(f"Waiting for another command, which is working on {spec.label}.")
+        with suppress(Timeout):
+            lock.acquire(cancel_check=lambda: slot.is_stopped)
     try:
-        lock.acquire(blocking=False)
-        lock.release()
-    except Timeout:
-        messages.print(f"Waiting for another command, which is working on {label}.")
-    with lock:
+        slot.raise_if_stopped()
         yield
+    finally:
+        lock.release()
 
 
 def _say_why_it_is_not_reused(spec: RunSpec, earlier: Record | None) -> None:

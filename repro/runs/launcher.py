@@ -12,33 +12,11 @@ from repro.backend.spec import RunSpec
 from repro.files import write_text
 from repro.runs import cluster
 from repro.runs.outcome import Outcome, read_outcome
-from repro.runs.process import Process, finish, start, stopped_with_us
+from repro.runs.process import Process, finish, stopped_with_us
 from repro.runs.progress import progress_bar
+from repro.runs.slot import Slot
 
 _WORKER = "repro.runs.worker"
-
-
-class KeptWorker:
-    """One process for run after run, since starting one takes seconds. A failed run is its last."""
-
-    def __init__(self) -> None:
-        self._process: Process | None = None
-
-    def close(self) -> None:
-        if self._process:
-            finish(self._process)
-
-    def do(self, spec: RunSpec) -> Outcome:
-        if not self._process or self._process.poll() is not None:
-            self._process = start([_WORKER], spec.folder, {})
-        worker = self._process
-        with stopped_with_us(worker):
-            print(json.dumps(str(spec.folder)), file=worker.stdin, flush=True)
-            _show_progress(worker, [spec])
-            outcome = read_outcome(spec.folder)
-            if not outcome or outcome.error:
-                finish(worker)
-        return outcome or Outcome.of_dead_worker(worker.returncode, spec.folder)
 
 
 def run_all(specs: Sequence[RunSpec]) -> list[Outcome]:
@@ -49,18 +27,19 @@ def run_all(specs: Sequence[RunSpec]) -> list[Outcome]:
     return outcomes
 
 
-def launch(specs: Sequence[RunSpec], kept: KeptWorker | None = None) -> list[Outcome]:
-    """Do the runs one after another in one new process, or in one for each rank."""
+def launch(specs: Sequence[RunSpec], slot: Slot | None = None) -> list[Outcome]:
+    """Do the runs one after another in one process, or in one for each rank."""
     for spec in specs:
         write_text(spec.folder / SPEC, spec.model_dump_json(indent=1) + "\n")
         (spec.folder / OUTCOME).unlink(missing_ok=True)
     first = specs[0]
     # On a GPU, graphs and their memory would outlive a run.
-    if kept and first.nproc == 1 and first.device == "cpu":
-        return [kept.do(spec) for spec in specs]
+    if slot and first.nproc == 1 and first.device == "cpu":
+        return [_in_kept_worker(spec, slot) for spec in specs]
 
-    worker = _start_worker([str(spec.folder) for spec in specs], first.nproc)
-    with stopped_with_us(worker):
+    slot = slot or Slot()
+    worker = _start_worker([str(spec.folder) for spec in specs], first.nproc, slot)
+    with slot.working(worker):
         _show_progress(worker, specs)
         finish(worker)
     return [
@@ -86,7 +65,7 @@ def follow() -> None:
         if not folders:
             return
         folder = Path(folders[0])
-        worker = start([_WORKER, *folders], folder, {cluster.LAUNCH: str(number)})
+        worker = Slot().start([_WORKER, *folders], folder, {cluster.LAUNCH: str(number)})
         with stopped_with_us(worker):
             finish(worker)
         if worker.returncode:  # failing too makes torchrun end the ranks that wait for this one
@@ -95,15 +74,28 @@ def follow() -> None:
             (outcome or Outcome.of_dead_worker(worker.returncode, folder, rank)).check(folder.name)
 
 
-def _start_worker(folders: list[str], ranks: int) -> Process:
+def _in_kept_worker(spec: RunSpec, slot: Slot) -> Outcome:
+    """One process does run after run, since starting one takes seconds. A failure is its last."""
+    worker = slot.idle_worker or slot.start([_WORKER], spec.folder)
+    with slot.working(worker):
+        print(json.dumps(str(spec.folder)), file=worker.stdin, flush=True)
+        _show_progress(worker, [spec])
+        outcome = read_outcome(spec.folder)
+        if not outcome or outcome.error:
+            finish(worker)
+    return outcome or Outcome.of_dead_worker(worker.returncode, spec.folder)
+
+
+def _start_worker(folders: list[str], ranks: int, slot: Slot) -> Process:
     first = Path(folders[0])
     if ranks == 1:
-        return start([_WORKER, *folders], first, {})
+        return slot.start([_WORKER, *folders], first)
     if cluster.size() > 1:
-        return start([_WORKER, *folders], first, {cluster.LAUNCH: str(_tell_followers(folders))})
-    threads = max(1, (os.process_cpu_count() or 1) // ranks)
+        launch_number = str(_tell_followers(folders))
+        return slot.start([_WORKER, *folders], first, {cluster.LAUNCH: launch_number})
+    threads = max(1, (slot.cores or os.process_cpu_count() or 1) // ranks)
     module = ["repro.runs.torchrun", str(ranks), *folders]
-    return start(module, first, {"OMP_NUM_THREADS": str(threads)})
+    return slot.start(module, first, {"OMP_NUM_THREADS": str(threads)})
 
 
 def _tell_followers(folders: list[str]) -> int:

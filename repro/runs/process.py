@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from repro.files import PACKAGE
 from repro.runs.progress import messages
 
 Process = subprocess.Popen[str]
+STOPPING = "Stopping. The same command carries on from here."
 
 # By default glibc gives each large tensor back to the kernel, and faults it in again on the next
 # step. These keep it instead, in huge pages, and switch off the small-block caches that would
@@ -20,8 +21,10 @@ _MALLOC = ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count
 _KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
 
 
-def start(module: Sequence[str], first_run: Path, defaults: dict[str, str]) -> Process:
-    """`python -m MODULE...`, with `defaults` for environment variables that are not set."""
+def start(
+    module: Sequence[str], first_run: Path, defaults: Mapping[str, str], forced: Mapping[str, str]
+) -> Process:
+    """`python -m MODULE...`. The user's environment wins over `defaults`, but not over `forced`."""
     # The worker must import this very code, whatever lies in the current folder.
     search_path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
     with (first_run / WORKER_OUTPUT).open("a") as output:
@@ -30,7 +33,13 @@ def start(module: Sequence[str], first_run: Path, defaults: dict[str, str]) -> P
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=output,
-            env=_KEEP_FREED_MEMORY | defaults | dict(os.environ) | {"PYTHONPATH": search_path},
+            env={
+                **_KEEP_FREED_MEMORY,
+                **defaults,
+                **os.environ,
+                **forced,
+                "PYTHONPATH": search_path,
+            },
             text=True,
             start_new_session=True,  # so that Ctrl-C reaches it only as one orderly request to stop
         )
@@ -42,7 +51,7 @@ def stopped_with_us(worker: Process) -> Iterator[None]:
         yield
     except BaseException:
         worker.terminate()
-        messages.print("Stopping. The same command carries on from here.")
+        messages.print(STOPPING)
         finish(worker)
         raise
 

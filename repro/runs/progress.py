@@ -1,5 +1,6 @@
 """Messages and progress, on standard error."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,29 +9,31 @@ from rich.console import Console
 
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+# A terminal has room for one live display, so runs side by side each get a line of it.
+_bars = progress.Progress(
+    progress.TextColumn("{task.description}", markup=False),
+    progress.BarColumn(),
+    progress.MofNCompleteColumn(),
+    progress.TimeRemainingColumn(),
+    progress.TextColumn("left"),
+    console=messages,
+    transient=True,
+)
+_changing_bars = threading.Lock()
+
 
 @contextmanager
 def progress_bar(first: str) -> Iterator[Callable[[str, int, int], None]]:
     """Yields a function of a description, how much is done, and the total."""
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-    )
-    with progress.Progress(
-        *columns, console=messages, transient=True, disable=not messages.is_terminal
-    ) as bars:
-        bar, shown_at = bars.add_task(first, total=None), 0.0
+    with _new_bar(first) as task:
+        shown_at = 0.0
 
         def show(description: str, done: int, total: int) -> None:
             nonlocal shown_at
-            [task] = bars.tasks
             if description != task.description:
-                bars.reset(bar, description=description, total=total, completed=done)
+                _bars.reset(task.id, description=description, total=total, completed=done)
                 shown_at = 0.0
-            bars.update(bar, completed=done)
+            _bars.update(task.id, completed=done)
             # A log file gets a line every half minute instead of a bar.
             if (
                 not messages.is_terminal
@@ -43,6 +46,22 @@ def progress_bar(first: str) -> Iterator[Callable[[str, int, int], None]]:
                 shown_at = task.elapsed or 0
 
         yield show
+
+
+@contextmanager
+def _new_bar(description: str) -> Iterator[progress.Task]:
+    with _changing_bars:
+        if messages.is_terminal:
+            _bars.live.start()
+        _bars.add_task(description, total=None)
+        task = _bars.tasks[-1]
+    try:
+        yield task
+    finally:
+        with _changing_bars:
+            _bars.remove_task(task.id)
+            if not _bars.tasks:
+                _bars.live.stop()
 
 
 def duration(seconds: float) -> str:

@@ -94,6 +94,15 @@ class Request(DataSource):
         float, Option(min=0, help="The most disk that those features may take.")
     ] = 20
 
+    # Many runs
+    jobs: Annotated[
+        int, Option(min=1, max=1024, help="Runs side by side, each with its share of the machine.")
+    ] = 1
+
+    trust_code: Annotated[
+        bool, Option("--trust-code", help="Run the code that a model file names.")
+    ] = False
+
     typed: frozenset[str] = frozenset()  # no flag: the names of the fields that were given
 
     def catalog(self) -> Catalog:
