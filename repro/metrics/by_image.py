@@ -4,6 +4,7 @@ B is the number of resamples, I of images, K of classes, G of objects and D of d
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,12 @@ from scipy.sparse import csr_array
 
 from repro.data.split import Array, Detections, Split
 from repro.metrics.matches import DetectionMatches, Matches, ProposalMatches, match_boxes
+from repro.metrics.recall import SIZE_BUCKETS, BestPairRecall, scored_objects
 
 type Weighted = Callable[[Array], Array]  # from whole counts [B, I] to scores [B]
 _RECALL_STEPS = np.linspace(0, 1, 101)
 _VALUES_AT_ONCE = 500_000  # in one array, which bounds memory however large a class is
+_PAST_EVERY_AREA = 1e11  # COCO's evaluator ignores an object of over 1e10
 
 
 class WeightedScores(NamedTuple):
@@ -33,16 +36,46 @@ class _Ranking(NamedTuple):
     arrivals: csr_array  # [N, I] each image's detections since the one before, this one included
 
 
-def weighted_recall(truth: Split, proposals: Detections) -> Weighted:
-    """AR at the cap of proposals."""
-    matches = match_boxes(truth, proposals, proposals=True)
-    return lambda counts: np.nan_to_num(weighted_scores(truth, matches, counts).overall)
+def weighted_recall(truth: Split, proposals: Detections, size: str | None = None) -> Weighted:
+    """AR at the cap of proposals, of one size bucket or of all."""
+    recalled, _ = BestPairRecall(truth, proposals).by_object(size)
+    return _weighted(truth, ProposalMatches(recalled), size)
 
 
-def weighted_precision(truth: Split, detections: Detections) -> Weighted:
-    """AP."""
+def weighted_precision(truth: Split, detections: Detections, size: str | None = None) -> Weighted:
+    """AP, of one size bucket or of all."""
+    if size:
+        return _weighted(truth, _matches_of_size(truth, detections, size), size)
+    return _weighted(truth, _detection_matches(truth, detections))
+
+
+def weighted_precision_at_50(truth: Split, detections: Detections) -> Weighted:
+    """AP50."""
+    matches = _detection_matches(truth, detections)
+    at_50 = replace(matches, hits=matches.hits[:, :1], ignored=matches.ignored[:, :1])
+    return _weighted(truth, at_50)
+
+
+def _weighted(truth: Split, matches: Matches, size: str | None = None) -> Weighted:
+    # Objects of other sizes are left out of the totals, as crowds are.
+    counted = replace(truth, crowd=~scored_objects(truth, size))
+    return lambda counts: np.nan_to_num(weighted_scores(counted, matches, counts).overall)
+
+
+def _detection_matches(truth: Split, detections: Detections) -> DetectionMatches:
     matches = match_boxes(truth, detections, proposals=False)
-    return lambda counts: np.nan_to_num(weighted_scores(truth, matches, counts).overall)
+    assert isinstance(matches, DetectionMatches)
+    return matches
+
+
+def _matches_of_size(truth: Split, detections: Detections, size: str) -> DetectionMatches:
+    """COCO forgives a detection on an object of another size, and a stray one of another size."""
+    areas = np.where(scored_objects(truth, size), truth.areas, _PAST_EVERY_AREA)
+    matches = _detection_matches(replace(truth, areas=areas), detections)
+    low, high = SIZE_BUCKETS[size]
+    box_areas = matches.detections.xywh[:, 2:].prod(axis=1)
+    of_other_size = (box_areas < low) | (box_areas > high)
+    return replace(matches, ignored=matches.ignored | (of_other_size[:, None] & ~matches.hits))
 
 
 def resampled_counts(images: int, resamples: int) -> Array:

@@ -59,7 +59,22 @@ class BestPairRecall:
     def matched(self, count: int, wanted: Array) -> tuple[Array, Array]:
         """Those of the `wanted` objects that get one of their image's best `count` proposals, and
         at what IoU."""
-        iou, objects, proposals, ranks = self.pairs
+        taken = self._taken_pairs(count, wanted)
+        return self.pairs.objects[taken], self.pairs.iou[taken]
+
+    def by_object(self, size: str | None = None) -> tuple[Array, Array]:
+        """[G] The share of the IoU thresholds at which each object of that size is found, and the
+        proposal that finds it, or -1."""
+        taken = self._taken_pairs(self.caps.proposals, scored_objects(self.truth, size))
+        objects = self.pairs.objects[taken]
+        recalled = np.zeros(len(self.truth.labels))
+        recalled[objects] = (self.pairs.iou[taken, None] >= IOU_THRESHOLDS).mean(axis=1)
+        finders = np.full(len(recalled), -1)
+        finders[objects] = self.pairs.proposals[taken]
+        return recalled, finders
+
+    def _taken_pairs(self, count: int, wanted: Array) -> Array:
+        _, objects, proposals, ranks = self.pairs
         left = np.flatnonzero(wanted[objects] & (ranks < count))
         rounds = [np.zeros(0, dtype=np.int64)]
         # A pair that is the best left for both its object and its proposal would be taken in its
@@ -72,8 +87,7 @@ class BestPairRecall:
             object_spent = np.isin(objects[left], objects[taken], kind="table")
             proposal_spent = np.isin(proposals[left], proposals[taken], kind="table")
             left = left[~(object_spent | proposal_spent)]
-        taken = np.concatenate(rounds)
-        return objects[taken], iou[taken]
+        return np.concatenate(rounds)
 
 
 def scored_objects(truth: Split, size: str | None = None) -> Array:
