@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from repro.cli import anchors, compare, data, gate, models, reproduce, score
+from repro.cli import anchors, compare, data, gate, ladder, models, reproduce, score
 from repro.errors import ReproError
 from repro.runs import cluster
 lazy from repro.runs import launcher
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (reproduce, score, compare, models):
+for group in (reproduce, ladder, score, compare, models):
     app.add_typer(group.app)
 for name, group in {"anchors": anchors, "gate": gate, "data": data}.items():
     app.add_typer(group.app, name=name)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from repro.data.geometry import Size
+from repro.kernels.ranking import best_first
 from repro.model.anchors import AnchorGrid
 from repro.model.boxes import best_after_nms, decode, encode, present, widened
 from repro.model.convolution import Conv
@@ -125,13 +126,11 @@ class RPN(nn.Module):
         first_anchor = 0
         for level in settings.levels:
             logits, offsets = self.head(level)(features[level])
-            # Stable, unlike `topk`. Upsampling makes equal scores common, and the first one wins.
-            logits, order = logits.sort(descending=True, stable=True)
-            best = order[:, :count]
+            best = best_first(logits, count)
             offsets = offsets.take_along_dim(best[..., None], dim=1)
             levels = torch.full_like(best, level)
-            per_level.append((logits[:, :count], offsets, first_anchor + best, levels))
-            first_anchor += order.shape[1]
+            per_level.append((logits.gather(1, best), offsets, first_anchor + best, levels))
+            first_anchor += logits.shape[1]
         logits, offsets, anchors, levels = (
             torch.cat(column, dim=1) for column in zip(*per_level, strict=True)
         )

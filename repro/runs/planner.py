@@ -98,9 +98,10 @@ class Planner:
         if self.features.serves(recipe, self.device) and not spec.compiled:
             folder = self.features
             spec = spec.but(feature_cache=folder.path, feature_cache_bytes=folder.most_bytes)
-        if branches := getattr(self.request, "branches", None):
+        if ladder := getattr(self.request, "ladder", None):
             of_any_length = spec.but(recipe=spec.recipe.with_training(steps=0))
-            spec = spec.but(branches=branches / (key.name_without_code(of_any_length) + spec.code))
+            name = key.name_without_code(of_any_length) + spec.code
+            spec = spec.but(branches=ladder / "branches" / name)
         return self._in_its_folder(spec)
 
     def spec(
@@ -146,6 +147,7 @@ class Planner:
                 comparable=self.dataset.is_coco and changes.is_whole_protocol(catalog, name),
                 experiment=key.experiment_key(spec),
                 code=spec.code,
+                against=row.against,
             )
             for name, row in catalog.rows.items()
             if catalog.trained_as(name) == spec.row and (row.table or name not in built_in_rows())
