@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from repro.backend.checkpoint import State
+from repro.backend.interface import Implementation
+from repro.backend.source import Source
+from repro.backend.spec import RunSpec
+from repro.backend.step_log import Clock, StepLog
+from repro.data.plan import Plan
 from repro.data.split import ImageDetections
+from repro.engine.implementation import Ours
 from repro.errors import ReproError
 from repro.harness import single
 from repro.harness.predict import Predictor
 from repro.metrics.recall import Scores
 from repro.model.backbone import ResNet
+from repro.model.convolution import Conv
 from repro.model.fpn import FPN
 from repro.model.rpn import RPN
 from repro.settings.catalog import Catalog
@@ -18,11 +26,20 @@ from repro.settings.request import Request
 __all__ = [
     "FPN",
     "RPN",
+    "Clock",
+    "Conv",
     "Found",
     "ImageDetections",
+    "Implementation",
+    "Ours",
+    "Plan",
     "Predictor",
     "ReproError",
     "ResNet",
+    "RunSpec",
+    "Source",
+    "State",
+    "StepLog",
     "evaluate",
     "load_recipe",
     "train",
@@ -70,9 +87,10 @@ def evaluate(
     proposer: str | Path | None = None,
     val_share: float | None = None,
     device: str = "auto",
+    trust_code: bool = False,
 ) -> Scores:
     """A model's scores on the validation split. A Fast R-CNN also needs its `proposer`."""
-    request = Request(data=_path(data), val_share=val_share, device=device)
+    request = Request(data=_path(data), val_share=val_share, device=device, trust_code=trust_code)
     return single.evaluate(request, Path(weights), _path(proposer), "repro")[1].scores
 
 

@@ -1,17 +1,20 @@
 """A recipe, translated into an MMDetection config. This module does not import MMDetection.
 
-The config is plain data, and holds none of the user's text but the paths of stored splits.
+The config is plain data. Of the user's text it holds only the paths of stored splits, and a row's
+`mmdet:` changes.
 """
 
 from pathlib import Path
 from typing import Any
 
 from baselines.mmdetection.limits import caveat, has_stock_neck
+from repro.errors import InputError, unknown
 from repro.settings.recipe import PIXEL_STATISTICS, TOP_LEVEL, Recipe
 
 Config = dict[str, Any]
 # With a floor of exactly 0, every anchor would tie as the best of an object that none overlaps.
 _LEAST_OVERLAP = 1e-30
+_CHANGEABLE = ("model", "optim_wrapper")
 
 
 def model_config(recipe: Recipe, class_count: int) -> Config:
@@ -63,7 +66,26 @@ def model_config(recipe: Recipe, class_count: int) -> Config:
             "nms": nms,
             "max_per_img": roi.detections,
         }
-    return model
+    return with_rows_changes({"model": model}, recipe)["model"]
+
+
+def with_rows_changes(config: Config, recipe: Recipe) -> Config:
+    """Applies those of a row's `mmdet:` changes, by dotted path, that are to these sections."""
+    for path, value in recipe.baselines.get("mmdet", {}).items():
+        *parents, key = path.split(".")
+        if not parents or parents[0] not in _CHANGEABLE:
+            raise InputError(
+                f"mmdet: {path} must begin with {' or '.join(f'{name}.' for name in _CHANGEABLE)}"
+            )
+        if parents[0] not in config:
+            continue
+        section = config
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                raise unknown(f"section in mmdet: {path}:", parent, section)
+            section = section[parent]
+        section[key] = value
+    return config
 
 
 def iterations_per_step(recipe: Recipe, ranks: int) -> int:
@@ -104,7 +126,8 @@ def optimiser_config(recipe: Recipe, ranks: int = 1) -> Config:
         }
         wrapper["paramwise_cfg"] = {**factors, "norm_decay_mult": 1.0}
     loop = {"type": "IterBasedTrainLoop", "max_iters": train.steps * per_step}
-    return {"optim_wrapper": wrapper, "param_scheduler": schedulers, "train_cfg": loop}
+    config = {"optim_wrapper": wrapper, "param_scheduler": schedulers, "train_cfg": loop}
+    return with_rows_changes(config, recipe)
 
 
 def dataset_config(

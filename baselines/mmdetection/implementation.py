@@ -45,6 +45,7 @@ from repro.backend.spec import RunSpec
 from repro.backend.step_log import Clock, StepLog
 from repro.data.plan import prediction_view
 from repro.data.split import ImageDetections
+from repro.errors import InputError
 from repro.files import write_text
 
 
@@ -62,7 +63,12 @@ class MMDetection:
             layer["use_torchvision"] = not self.compiled_operators
 
         init_default_scope("mmdet")
-        self.model = MODELS.build(mmengine.ConfigDict(self.model_config)).to(spec.device)
+        try:
+            self.model = MODELS.build(mmengine.ConfigDict(self.model_config)).to(spec.device)
+        except Exception as error:
+            if "mmdet" not in spec.recipe.baselines:
+                raise
+            raise InputError(f"MMDetection refuses the row's `mmdet:` changes: {error}") from error
         self.model.init_weights = lambda: None  # the run spec decides the starting weights
         tune(self.model, spec)
         if spec.feature_cache:

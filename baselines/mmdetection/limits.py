@@ -10,16 +10,17 @@ from repro.settings.recipe import Recipe
 _HANDLED = {
     "input": "short_side long_side object_scale canvas_aspects flip_probability train_images "
     "val_images",
-    "backbone": "depth width weights style train_norms frozen",
-    "pyramid": "enabled channels lateral top_down",
+    "backbone": "depth width weights style train_norms frozen timm module options",
+    "pyramid": "enabled channels lateral top_down module options",
     "anchors": "sizes ratios offset convention",
     "rpn": "levels shared_head positive_iou negative_iou best_anchor_floor samples "
     "positive_fraction smooth_l1_beta nms_iou train_candidates train_proposals test_candidates "
-    "test_proposals",
+    "test_proposals head_module head_options",
     "roi": "levels level_rule pooling head fc_width positive_iou samples positive_fraction "
     "offset_scales smooth_l1_beta score_floor nms_iou detections",
     "train": "steps batch images_per_loss rate decay_at warmup_steps warmup_from momentum "
-    "weight_decay bias_rate_factor bias_decay_factor frozen_trunk epochs optimiser clip_norm",
+    "weight_decay bias_rate_factor bias_decay_factor frozen_trunk epochs optimiser "
+    "clip_norm fine_tune",
 }
 
 
@@ -29,6 +30,10 @@ def caveat(recipe: Recipe) -> str:
     if untranslated := sorted(values_of(recipe).keys() - handled - {"task"}):
         raise UnsupportedError(
             f"There is no translation of {listing(untranslated)} for MMDetection."
+        )
+    if recipe.has_users_parts and "mmdet" not in recipe.baselines:
+        raise UnsupportedError(
+            "MMDetection cannot run your own modules. A row's `mmdet:` can name its counterparts."
         )
     if recipe.has_rpn and not recipe.rpn.shared_head:
         raise UnsupportedError("MMDetection's RPN has one head for all levels.")
@@ -43,6 +48,8 @@ def caveat(recipe: Recipe) -> str:
             "In MMDetection the RPN reads every level, and the RoI head the finest ones."
         )
 
+    if changes := recipe.baselines.get("mmdet"):
+        return f"with {listing([f'{path}={value}' for path, value in changes.items()])}"
     if recipe.has_roi_head and recipe.roi.head == "conv5" and recipe.backbone.width != 64:
         return "conv5 head subclassed"
     return "neck subclassed" if recipe.pyramid.enabled and not has_stock_neck(recipe) else ""

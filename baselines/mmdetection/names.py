@@ -32,6 +32,8 @@ def our_name(name: str) -> str:
     for theirs, ours in _PREFIXES.items():
         if name.startswith(theirs):
             return ours + name.removeprefix(theirs)
+    if name.startswith("neck."):  # a further layer, which a user's pyramid may have too
+        return "pyramid." + name.removeprefix("neck.").replace(".conv.", ".")
     return name
 
 

@@ -26,7 +26,8 @@ def tune(model: Any, spec: RunSpec) -> None:
         if device.is_cuda or spec.recipe.backbone.width >= 8:
             model.to(memory_format=torch.channels_last)
             model.data_preprocessor.memory_format = torch.channels_last
-        _fold_batch_norm(model.backbone)
+        if type(model.backbone).__name__ == "ResNet" and model.backbone.norm_eval:
+            _fold_batch_norm(model.backbone)
         if spec.compiled:
             _compile_layers(model, spec.recipe, device)
     if spec.precision == "bf16":

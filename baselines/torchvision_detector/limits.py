@@ -18,7 +18,8 @@ def caveat(recipe: Recipe) -> str:
         256,
         1024,
     )
-    if not (
+    is_changed = recipe.has_users_parts or backbone.frozen or recipe.train.optimiser != "sgd"
+    if is_changed or not (
         recipe.task == "faster" and recipe.roi.pooling == "align" and whole_pyramid and usual_size
     ):
         raise UnsupportedError(

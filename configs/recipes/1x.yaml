@@ -8,12 +8,16 @@ settings:
     flip_probability: 0.5
     train_images: null
     val_images: null
-  backbone: {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: true, frozen: false}
-  pyramid: {enabled: true, channels: 256, lateral: true, top_down: true}
+  backbone:
+    {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: true, frozen: false,
+     timm: null, module: null, options: {}}
+  pyramid: {enabled: true, channels: 256, lateral: true, top_down: true, module: null, options: {}}
   anchors: {sizes: [32, 64, 128, 256, 512], ratios: [0.5, 1, 2], offset: 0, convention: continuous}
   rpn:
     levels: [2, 3, 4, 5, 6]
     shared_head: true
+    head_module: null
+    head_options: {}
     positive_iou: 0.7
     negative_iou: 0.3
     best_anchor_floor: 0.3
@@ -54,6 +58,7 @@ settings:
     bias_rate_factor: 1
     bias_decay_factor: 1
     clip_norm: null
+    fine_tune: null
     frozen_trunk: false
 
 detector_settings:

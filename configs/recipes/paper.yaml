@@ -8,12 +8,16 @@ settings:
     flip_probability: 0.5
     train_images: null
     val_images: null
-  backbone: {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: false, frozen: false}
-  pyramid: {enabled: true, channels: 256, lateral: true, top_down: true}
+  backbone:
+    {depth: 50, width: 64, weights: imagenet, style: torchvision, train_norms: false, frozen: false,
+     timm: null, module: null, options: {}}
+  pyramid: {enabled: true, channels: 256, lateral: true, top_down: true, module: null, options: {}}
   anchors: {sizes: [32, 64, 128, 256, 512], ratios: [0.5, 1, 2], offset: 0.5, convention: continuous}
   rpn:
     levels: [2, 3, 4, 5, 6]
     shared_head: true
+    head_module: null
+    head_options: {}
     positive_iou: 0.7
     negative_iou: 0.3
     best_anchor_floor: 0
@@ -54,6 +58,7 @@ settings:
     bias_rate_factor: 2
     bias_decay_factor: 0
     clip_norm: null
+    fine_tune: null
     frozen_trunk: false
 
 detector_settings:
@@ -68,7 +73,9 @@ stated:
    anchors.ratios, rpn.levels, rpn.shared_head, rpn.positive_iou, rpn.negative_iou, rpn.best_anchor_floor,
    rpn.samples, rpn.train_proposals, rpn.test_proposals, roi.levels, roi.level_rule, roi.pooling, roi.head,
    roi.fc_width, roi.samples, train.steps, train.batch, train.images_per_loss, train.rate, train.decay_at,
-   train.momentum, train.weight_decay, train.frozen_trunk, train.epochs, train.optimiser]
+   train.momentum, train.weight_decay, train.frozen_trunk, train.epochs, train.optimiser,
+   train.fine_tune, backbone.timm, backbone.module, backbone.options, pyramid.module, pyramid.options,
+   rpn.head_module, rpn.head_options]
 
 inferred:
   input.flip_probability: py-faster-rcnn and Detectron both flip

@@ -24,13 +24,14 @@ from repro.backend.step_log import Clock, StepLog
 from repro.backend.tensorboard import live_curves
 from repro.backend.trace import trace_stages
 from repro.backend.validation_log import Score, ValidationLog
-from repro.backend.weights import starting_weights
+from repro.backend.weights import first_weights
 from repro.data.fingerprint import content_hashes
 from repro.data.plan import Plan
 from repro.data.proposals import write_proposals
 from repro.data.split import Detections, ImageDetections
 from repro.errors import DivergedError
 from repro.files import atomic
+from repro.user_code.model_files import code_digests, copy_code
 
 type ShowProgress = Callable[[str, int, int], None]  # phase, done, total
 
@@ -51,7 +52,12 @@ class Actions:
             if file
         }
         class_ids = next(iter(self.sources.values())).split.class_ids.tolist()
-        self.card = ModelCard(recipe=spec.recipe, classes=list(spec.classes), class_ids=class_ids)
+        self.card = ModelCard(
+            recipe=spec.recipe,
+            classes=list(spec.classes),
+            class_ids=class_ids,
+            code=code_digests(spec.recipe),
+        )
 
         forbid_tf32()
         clock = Clock()
@@ -68,6 +74,8 @@ class Actions:
         if weights_file.exists():
             load_into(self.implementation.tensors(), weights_file)
         else:
+            if ranks.rank() == 0:
+                copy_code(self.spec.recipe, self.spec.folder)
             self._validate_before_training()
             self.step_log.watchers.append(lambda done, _: self._validate_if_due(done))
             if self.spec.branches:
@@ -106,10 +114,8 @@ class Actions:
         save_file(trace, self.spec.folder / run_files.TRACE)
 
     def starting_state(self) -> State:
-        spec = self.spec
         shapes = {name: tensor.shape for name, tensor in self.implementation.tensors().items()}
-        weights = starting_weights(shapes, spec.seed, spec.imagenet, spec.start_from)
-        return State(weights, momentum={}, step=0)
+        return State(first_weights(shapes, self.spec), momentum={}, step=0)
 
     def run_steps(self) -> None:
         """From the last checkpoint, or from the start."""

@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from repro.errors import InputError
 from repro.settings.recipe import Recipe
+from repro.user_code.model_files import trusted_recipe
 
 IMAGE_HASH_LENGTH = 12
 FORMAT = 2  # format 1 calls the task "faster" "joint", which `Recipe` reads too
@@ -19,6 +20,14 @@ class ModelCard(BaseModel, frozen=True):
     classes: list[str]
     class_ids: list[str]  # as JSON text
     trained_on: list[str] = []  # the start of each training image's content hash
+    code: dict[str, str] = {}  # the digest of each class of the user's that the recipe names
+
+
+def runnable_card(path: Path, trust_code: bool) -> ModelCard:
+    """Any model that is built from a file takes its recipe from here, and not from `load_card`."""
+    card = load_card(path)
+    recipe = trusted_recipe(card.recipe, card.code, path, trust_code)
+    return card.model_copy(update={"recipe": recipe})
 
 
 def load_card(path: Path) -> ModelCard:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from repro.backend.spec import RunSpec
 from repro.files import atomic, digest, file_digest
+from repro.user_code.reference import by_content
 
 type Maps = dict[int, Tensor]  # level -> [N, C, H, W]
 type Backbone = Callable[[Tensor], Maps]
@@ -73,4 +74,6 @@ def _backbone_key(spec: RunSpec) -> str:
     settings = spec.recipe.backbone.model_dump(mode="json", exclude={"weights"})
     earlier_model = spec.start_from and file_digest(spec.start_from)
     weights = spec.imagenet_digest or spec.seed
+    settings["module"] = settings["module"] and by_content(settings["module"])
+    settings["changes"] = spec.recipe.baselines.get(spec.impl)
     return digest([spec.impl, spec.code, spec.precision, settings, weights, earlier_model])

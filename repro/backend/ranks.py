@@ -1,6 +1,6 @@
 """The processes that share a run, one per device. All this also works for a single process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -29,6 +29,12 @@ def summed(values: list[float]) -> list[float]:
     total = torch.tensor(values, dtype=torch.float64)
     dist.all_reduce(total)
     return total.tolist()
+
+
+def copy_from_first(tensors: Iterable[torch.Tensor]) -> None:
+    """Give every rank's tensors the values of the first rank's."""
+    for tensor in tensors if count() > 1 else ():
+        dist.broadcast(tensor, src=0)
 
 
 def own_share(total: int) -> range:

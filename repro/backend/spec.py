@@ -36,6 +36,7 @@ class RunSpec(BaseModel, frozen=True, extra="forbid"):
     impl: str
     variant: Variant = "tuned"
     code: str  # the digest of the implementation's code
+    user_code: tuple[str, ...] = ()  # those of the user's classes that the recipe names
     action: Action
     recipe: Recipe
     seed: int = 0

@@ -42,7 +42,8 @@ def trace_stages(
         trace[f"{stage}/{name}"] = torch.tensor([loss], dtype=torch.float64)
     # The change, since next to the weights themselves any few updates are too small to see.
     for name, tensor in tensors.items():
-        trace[f"weights/{name}"] = tensor.detach().cpu() - start.weights[name]
+        if tensor.is_floating_point():  # not batch norm's count of steps
+            trace[f"weights/{name}"] = tensor.detach().cpu() - start.weights[name]
     return {key: values.cpu().contiguous() for key, values in trace.items()}
 
 

@@ -19,7 +19,7 @@ _BORDER_LIMIT = 100_000
 
 
 @app.command()
-@with_flags(*flags.DATA, "precision", "device", "nproc", "out")
+@with_flags(*flags.DATA, "precision", "device", "nproc", "out", "trust_code")
 def compare(
     request: Request,
     a: Annotated[Path, typer.Argument(help="A run's folder, a model or a COCO result file.")],

@@ -24,7 +24,7 @@ Results = Annotated[
 
 
 @app.command()
-@with_flags(*flags.DATA, *flags.SETTINGS, *flags.MACHINE)
+@with_flags(*flags.DATA, *flags.SETTINGS, *flags.MACHINE, "trust_code")
 def record(
     request: Request,
     file: Annotated[
@@ -50,7 +50,7 @@ def record(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Store a reference. The profile is `gate` unless given, or `quick` with --data."""
+    """Store a reference. The profile is `gate` unless given, or `small` with --data."""
 
     reference.refuse_overwriting(file, overwrite)
     if seeds == 1:

@@ -14,6 +14,7 @@ from repro.settings.request import Request
 lazy from repro.harness import single
 lazy from repro.harness.exchange import export_weights, import_weights
 lazy from repro.harness.predict import Predictor, predict_folder
+lazy from repro.user_code.reference import users_frames
 
 app = typer.Typer()
 weights_app = typer.Typer(help="Checkpoints from and to MMDetection.", no_args_is_help=True)
@@ -50,7 +51,7 @@ def train(
 
 
 @app.command()
-@with_flags(*flags.DATA, "precision", "device", "nproc", "scorer")
+@with_flags(*flags.DATA, "precision", "device", "nproc", "scorer", "trust_code")
 def evaluate(
     request: Request,
     weights: Model,
@@ -69,7 +70,7 @@ def evaluate(
 
 
 @app.command()
-@with_flags("precision", "device")
+@with_flags("precision", "device", "trust_code")
 def predict(
     request: Request,
     weights: Model,
@@ -85,8 +86,15 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """A model's boxes on any images, as COCO results and as pictures."""
-    predictor = Predictor(weights, proposer, device=request.device, precision=request.precision)
-    results = predict_folder(predictor, images, out, min_score if pictures else None)
+    predictor = Predictor(
+        weights,
+        proposer,
+        device=request.device,
+        precision=request.precision,
+        trust_code=request.trust_code,
+    )
+    with users_frames(predictor.card.recipe.references):
+        results = predict_folder(predictor, images, out, min_score if pictures else None)
     counted = f"{len(results)} boxes are in {out / 'results.json'}"
     if as_json:
         print_json(results)

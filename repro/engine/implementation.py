@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from repro.backend import ranks
 from repro.backend.checkpoint import State
 from repro.backend.device import Device
 from repro.backend.feature_cache import FeatureCache
@@ -37,6 +38,8 @@ class Ours:
     def predict(
         self, source: Source, images: Sequence[int], for_training: bool = False
     ) -> Iterator[ImageDetections]:
+        if self.spec.recipe.references:  # each rank's batch norm has statistics of its own
+            ranks.copy_from_first(self.model.buffers())
         batches = self._batches(source, training=False)
         # Inference is timed as a caller who waits for each image would have it.
         one_at_a_time = self.spec.timing is not None

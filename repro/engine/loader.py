@@ -63,11 +63,13 @@ class Batches(Dataset[list[Batch]]):
         """As many images at a time as share a canvas and fit. How a step is cut changes no loss."""
         # The RoI head learns its divisor only during the pass, so it needs whole groups.
         needs_groups = self.training and self.recipe.has_roi_head
+        # A user's batch norm must see the same images on every machine: one group, as one GPU's.
+        has_fixed_size = self.training and self.recipe.references
         passes = []
         start = 0
         for (height, width), alike in groupby(view.canvas for view in views):
-            count = self.recipe.train.images_per_loss if needs_groups else 1
-            while 2 * count * height * width <= self.pixels_per_pass:
+            count = self.recipe.train.images_per_loss if needs_groups or has_fixed_size else 1
+            while not has_fixed_size and 2 * count * height * width <= self.pixels_per_pass:
                 count *= 2
             end = start + len(list(alike))
             passes += [slice(first, min(first + count, end)) for first in range(start, end, count)]

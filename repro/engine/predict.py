@@ -14,12 +14,14 @@ from repro.engine.feed import feed
 from repro.engine.loader import Batches
 from repro.model.detector import Batch, Detector
 from repro.settings.recipe import Recipe
+from repro.user_code.parts import seeded
 
 _PASSES_SORTED_TOGETHER = 4  # for each canvas to fill some passes
 
 
 def build_model(recipe: Recipe, class_count: int, device: Device) -> Detector:
-    model = Detector(recipe, class_count).to(device.name, device.dtype)
+    with seeded(0, "model"):  # for whatever a user's module draws and does not store
+        model = Detector(recipe, class_count).to(device.name, device.dtype)
     return model.to(memory_format=torch.channels_last)
 
 
@@ -31,6 +33,8 @@ def predict_batch(
     for_training: bool = False,
 ) -> list[ImageDetections]:
     """The answer for each image of a batch, in the pixels of its file."""
+    if model.training:
+        model.eval()
     with torch.no_grad(), device.autocast(), cudnn_rules():
         outputs = model.predict(batch, for_training)
     answers = []

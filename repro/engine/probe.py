@@ -53,7 +53,7 @@ class Probe:
         maps = {"image": self.model.normalise(batch)}
         features = self.model.backbone(maps["image"])
         maps |= {f"C{level}": values for level, values in features.items()}
-        if self.model.pyramid:
+        if self.model.pyramid is not None:
             maps |= {f"P{level}": values for level, values in self.model.pyramid(features).items()}
         for stage, of_batch in maps.items():
             for image, of_image in zip(self.in_pass, of_batch, strict=True):

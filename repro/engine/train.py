@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -14,17 +15,23 @@ from repro.backend.checkpoint import State
 from repro.backend.live_state import allocate_gradients, current_state, restore_momentum
 from repro.backend.step_log import StepLog
 from repro.data.plan import Plan, View
+from repro.engine import sparse_route
 from repro.engine.feed import feed
 from repro.engine.loader import Batches
 from repro.model.backbone import FrozenNorm
 from repro.model.detector import Detector
 from repro.settings.recipe import Train
+from repro.user_code.trial import refuse_unreached
+
+_NORMS = (FrozenNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
 
 
 def train(model: Detector, batches: Batches, seed: int, start: State, step_log: StepLog) -> None:
     settings = model.recipe.train
     tensors = model.state_dict(keep_vars=True)
-    network = _network(model, batches)
+    if model.pyramid is not None and model.roi_head is None:
+        model.pyramid_is_sparse = sparse_route.is_exact(model.pyramid, model.backbone_channels)
+    network = _network(model.train(), batches)
     optimiser = _optimiser(model, settings)
     restore_momentum(optimiser, tensors, start)
 
@@ -36,6 +43,12 @@ def train(model: Detector, batches: Batches, seed: int, start: State, step_log: 
 
     step_log.clock.restart()
     for step, passes in zip(steps, feed(batches, order, step_log.clock), strict=True):
+        if not model.training:  # it has been validated
+            model.train()
+        if model.recipe.has_users_parts:  # dropout then repeats when a run is resumed
+            torch.manual_seed(
+                np.random.SeedSequence([seed, step, ranks.rank()]).generate_state(1)[0]
+            )
         totals: dict[str, Any] = defaultdict(float)
         for batch in passes:
             reduces_later = ranks.count() > 1 and batch is not passes[-1]
@@ -47,6 +60,8 @@ def train(model: Detector, batches: Batches, seed: int, start: State, step_log: 
             for name, loss in losses.items():
                 totals[name] += loss.detach()
 
+        if step == start.step:
+            refuse_unreached(model.named_parameters())
         rate = settings.rate_at(step)
         for group in optimiser.param_groups:
             group["lr"] = rate * group["rate_factor"]
@@ -80,14 +95,11 @@ def _network(model: Detector, batches: Batches) -> Any:
 def _optimiser(model: nn.Module, settings: Train) -> torch.optim.Optimizer:
     weights: list[Tensor] = []
     biases: list[Tensor] = []
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if not parameter.requires_grad:
-                continue
-            if name == "bias" and not isinstance(module, FrozenNorm):
-                biases.append(parameter)
-            else:
-                weights.append(parameter)
+    for name, parameter in model.named_parameters():
+        owner, _, kind = name.rpartition(".")
+        is_bias = kind == "bias" and not isinstance(model.get_submodule(owner), _NORMS)
+        if parameter.requires_grad:
+            (biases if is_bias else weights).append(parameter)
     bias_decay = settings.weight_decay * settings.bias_decay_factor
     groups = [
         {"params": weights, "rate_factor": 1, "weight_decay": settings.weight_decay},

@@ -155,7 +155,7 @@ class Benchmark:
             compiled=self.compiled,
             timing=timing,
             proposals=self.scratch if recipe.task == "fast" else None,
-            start_from=self.workload.weights and self.workload.weights.resolve(),
+            **({"start_from": weights.resolve()} if (weights := self.workload.weights) else {}),
         )
 
     def _timed_steps(self, recipe: Recipe) -> list[int]:

@@ -14,6 +14,7 @@ from repro.data.layouts import scored_place
 from repro.data.place import image_folder
 from repro.data.split import Array, Detections, Split
 from repro.errors import InputError
+from repro.harness.model_cards import checked_cards
 from repro.harness.result_files import read_scored
 from repro.metrics.breakdown import break_down
 from repro.metrics.lvis import apply_lvis_rules
@@ -52,7 +53,7 @@ def compare(
     proposers: Sequence[Path],
     impl: str,
 ) -> BreakdownReport:
-    sources = _with_proposers([_identify(path) for path in paths], proposers)
+    sources = _with_proposers([_identify(path) for path in paths], proposers, request.trust_code)
     _check_flags(sources, request, truth)
     proposals = proposals or _gives_proposals(sources)
 
@@ -111,7 +112,9 @@ def _identify(path: Path) -> _Source:
     return _Source(path, "result file")
 
 
-def _with_proposers(sources: list[_Source], proposers: Sequence[Path]) -> list[_Source]:
+def _with_proposers(
+    sources: list[_Source], proposers: Sequence[Path], trust_code: bool
+) -> list[_Source]:
     """One RPN serves every Fast R-CNN; of two, the first is A's."""
     takers = [
         position
@@ -126,7 +129,7 @@ def _with_proposers(sources: list[_Source], proposers: Sequence[Path]) -> list[_
     ]
     for source in sources:
         if source.kind == "model":
-            single.checked_cards(source.path, source.proposer)
+            checked_cards(source.path, source.proposer, trust_code)
     return sources
 
 

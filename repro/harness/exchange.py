@@ -50,6 +50,7 @@ def import_weights(source: Path, target: Path, request: Request) -> Imported:
     else:
         imported = _describe(weights, meta, request, source)
 
+    _refuse_users_code(imported.card, source)
     with torch.device("meta"):
         expected = Detector(imported.card.recipe, len(imported.card.classes)).state_dict()
     check_fit(weights, {name: tensor.shape for name, tensor in expected.items()}, source)
@@ -63,6 +64,7 @@ def export_weights(source: Path, target: Path) -> None:
     """Write a checkpoint that MMDetection loads. It holds only tensors and plain data."""
     _check_target(target, [".pth", ".pt"])
     card, state = load_model(source)
+    _refuse_users_code(card, source)
     meta = {
         "dataset_meta": {"classes": card.classes},
         "model": model_config(card.recipe, len(card.classes)),
@@ -76,6 +78,15 @@ def export_weights(source: Path, target: Path) -> None:
             tensors[renamed.replace("running_var", "num_batches_tracked")] = torch.tensor(0)
     with atomic(target) as partial, partial.open("wb") as file:
         torch.save({"state_dict": tensors, "meta": meta}, file)
+
+
+def _refuse_users_code(card: ModelCard, source: Path) -> None:
+    recipe = card.recipe
+    if recipe.backbone.timm or recipe.references or recipe.baselines:
+        raise InputError(
+            f"{source} names code or parts of its own, and only the paper's network is converted. "
+            "None of that code was run."
+        )
 
 
 def _check_target(target: Path, suffixes: list[str]) -> None:

@@ -20,8 +20,8 @@ from repro.engine.feed import on_device
 from repro.engine.predict import build_model, predict_batch
 from repro.errors import InputError, listing
 from repro.harness.given_images import GivenImage, as_pixels
+from repro.harness.model_cards import checked_cards
 from repro.harness.predict_files import PredictFiles
-from repro.harness.single import checked_cards
 from repro.model.detector import Batch
 from repro.report.pictures import save_picture
 from repro.runs.environment import choose_device
@@ -38,14 +38,19 @@ class Predictor:
         *,
         device: str = "auto",
         precision: Literal["fp32", "bf16", "fp64"] = "fp32",
+        trust_code: bool = False,
     ) -> None:
-        self.card = checked_cards(Path(weights), Path(proposer) if proposer else None)[0]
+        self.card, _ = checked_cards(
+            Path(weights), Path(proposer) if proposer else None, trust_code
+        )
         self.classes = self.card.classes if self.card.recipe.has_roi_head else ["object"]
         self.device = Device(choose_device(device), precision)
         self.model = build_model(self.card.recipe, len(self.classes), self.device)
         load_into(self.model.state_dict(), Path(weights))
         self.proposer = (
-            Predictor(proposer, device=device, precision=precision) if proposer else None
+            Predictor(proposer, device=device, precision=precision, trust_code=trust_code)
+            if proposer
+            else None
         )
 
     @overload

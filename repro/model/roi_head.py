@@ -40,7 +40,7 @@ class RoiSamples(NamedTuple):
 class RoiHead(nn.Module):
     offset_scales: Tensor
 
-    def __init__(self, recipe: Recipe, class_count: int) -> None:
+    def __init__(self, recipe: Recipe, class_count: int, channels: int | None = None) -> None:
         super().__init__()
         self.settings = recipe.roi
         self.class_count = class_count
@@ -51,7 +51,9 @@ class RoiHead(nn.Module):
             self.layer4 = stage(recipe.backbone, 5)
         else:
             width = recipe.roi.fc_width
-            self.fc1 = nn.Linear(recipe.head_channels * recipe.roi.pooled_side**2, width)
+            self.fc1 = nn.Linear(
+                (channels or recipe.head_channels) * recipe.roi.pooled_side**2, width
+            )
             self.fc2 = nn.Linear(width, width)
         self.classes = nn.Linear(width, class_count + 1)  # background comes last
         self.offsets = nn.Linear(width, 4 * class_count)

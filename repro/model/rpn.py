@@ -12,7 +12,9 @@ from repro.kernels.ranking import best_first
 from repro.model.anchors import AnchorGrid
 from repro.model.boxes import best_after_nms, decode, encode, present, widened
 from repro.model.convolution import Conv
+from repro.model.patches import take
 from repro.settings.recipe import Recipe
+from repro.user_code.parts import own_head
 
 
 class AnchorSamples(NamedTuple):
@@ -53,9 +55,11 @@ class Head(nn.Module):
         self.offsets = Conv(channels, 4 * anchors_per_cell, 1)
 
     def forward(self, feature: Tensor) -> tuple[Tensor, Tensor]:
-        """A whole map [N, C, H, W] to logits [N, H * W * A] and offsets [N, H * W * A, 4]."""
-        logits, offsets = self._outputs(self.hidden(feature).permute(0, 2, 3, 1).flatten(0, 2))
-        return logits.view(len(feature), -1), offsets.view(len(feature), -1, 4)
+        """A whole map [N, C, H, W] to logits [N, A, H, W] and offsets [N, A * 4, H, W]."""
+        hidden = self.hidden(feature).permute(0, 2, 3, 1)
+        logits, offsets = self._outputs(hidden.flatten(0, 2))
+        shape = (*hidden.shape[:3], -1)
+        return logits.view(shape).permute(0, 3, 1, 2), offsets.view(shape).permute(0, 3, 1, 2)
 
     def at_cells(self, patches: Tensor) -> tuple[Tensor, Tensor]:
         """Patches [U, 3, 3, C] to their middle cells' logits [U * A] and offsets [U * A, 4]."""
@@ -69,14 +73,17 @@ class Head(nn.Module):
 
 
 class RPN(nn.Module):
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, channels: int | None = None) -> None:
         super().__init__()
         self.recipe = recipe
         self.settings = recipe.rpn
-        names = ["shared"] if recipe.rpn.shared_head else map(str, recipe.rpn.levels)
-        self.heads = nn.ModuleDict(
-            {name: Head(recipe.head_channels, recipe.anchors_per_cell) for name in names}
-        )
+        channels = channels or recipe.head_channels
+        self.heads = nn.ModuleDict()
+        for name in recipe.rpn.head_names:
+            if recipe.rpn.head_module:
+                self.heads[name] = own_head(recipe, channels)
+            else:
+                self.heads[name] = Head(channels, recipe.anchors_per_cell)
 
     def head(self, level: int) -> Head:
         return cast(Head, self.heads["shared" if self.settings.shared_head else str(level)])
@@ -86,6 +93,22 @@ class RPN(nn.Module):
         if self.settings.shared_head:  # one large matrix product is quicker than one for each level
             patches = {min(patches): torch.cat(list(patches.values()))}
         outputs = [self.head(level).at_cells(patch) for level, patch in patches.items()]
+        return self._losses(outputs, samples)
+
+    def dense_losses(
+        self, features: dict[int, Tensor], samples: AnchorSamples
+    ) -> dict[str, Tensor]:
+        """The same from whole maps, for a head that may look further than 3x3 cells."""
+        outputs = []
+        for level, cells in samples.cells.items():
+            logits, offsets = map(widened, self.head(level)(features[level]))
+            outputs.append((take(logits, cells).flatten(), take(offsets, cells).view(-1, 4)))
+        return self._losses(outputs, samples)
+
+    def _losses(
+        self, outputs: list[tuple[Tensor, Tensor]], samples: AnchorSamples
+    ) -> dict[str, Tensor]:
+        """From the logits [U * A] and offsets [U * A, 4] at the cells, level after level."""
         logits = torch.cat([logits for logits, _ in outputs])[samples.places]
         offsets = torch.cat([offsets for _, offsets in outputs])[samples.places]
 
@@ -125,7 +148,9 @@ class RPN(nn.Module):
         per_level = []
         first_anchor = 0
         for level in settings.levels:
-            logits, offsets = self.head(level)(features[level])
+            logits, offsets = map(widened, self.head(level)(features[level]))
+            logits = logits.permute(0, 2, 3, 1).flatten(1)  # in the order of the anchors
+            offsets = offsets.permute(0, 2, 3, 1).reshape(len(logits), -1, 4)
             best = best_first(logits, count)
             offsets = offsets.take_along_dim(best[..., None], dim=1)
             levels = torch.full_like(best, level)

@@ -1,16 +1,20 @@
 """Finds the ImageNet weights that a recipe names."""
 
+from importlib import util
 from pathlib import Path
 
 import huggingface_hub
 
 from repro.errors import InputError
 from repro.settings.recipe import Backbone
+lazy from repro.user_code.timm_backbone import hub_repository
 
 
 def backbone_file(settings: Backbone) -> Path | None:
     """The ImageNet weights on disk, downloaded if need be; None for random ones."""
-    if settings.weights == "random":
+    if settings.timm and not util.find_spec("timm"):
+        raise InputError('backbone.timm needs timm. Run `pip install ".[timm]"` in the checkout.')
+    if settings.weights == "random" or settings.module:
         return None
     if settings.weights != "imagenet":
         if not (file := Path(settings.weights).expanduser().resolve()).is_file():
@@ -18,7 +22,8 @@ def backbone_file(settings: Backbone) -> Path | None:
                 f"backbone.weights is `imagenet`, `random` or a file, and there is no file {file}."
             )
         return file
-    where = f"timm/resnet{settings.depth}.tv_in1k", "model.safetensors"  # torchvision's V1 weights
+    resnet = f"timm/resnet{settings.depth}.tv_in1k"  # torchvision's V1 weights
+    where = hub_repository(settings) if settings.timm else resnet, "model.safetensors"
     cached = huggingface_hub.try_to_load_from_cache(*where)
     try:
         return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(*where))

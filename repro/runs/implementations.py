@@ -1,27 +1,37 @@
 """The implementations that can do a run. Nothing heavy is imported until a worker starts."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import util
+from typing import Any
 
 import baselines.mmdetection.limits
 import baselines.torchvision_detector.limits
 from repro.code_digest import Code, imported_code
-from repro.errors import InputError, unknown
+from repro.errors import InputError, UnsupportedError, listing, unknown
 from repro.settings.recipe import Recipe
+from repro.user_code.reference import code_of, load_class
+
+_ACTIONS = "repro.backend.actions"
+_REQUIRED_METHODS = ("tensors", "train", "predict", "environment")
 
 
 @dataclass(frozen=True)
 class KnownImplementation:
     title: str
-    module: str
-    class_name: str  # a `repro.backend.interface.Implementation`
+    reference: (
+        str  # to a `repro.backend.interface.Implementation`, as module:Class or FILE.py:Class
+    )
+    is_users: bool = False
     requires: tuple[str, ...] = ()  # modules that must be installed
     how_to_install: str = ""
     # Raises UnsupportedError for a recipe that it cannot express, or gives any remark for tables.
     caveat: Callable[[Recipe], str] = lambda _: ""
 
     def check_installed(self) -> None:
+        if self.is_users:
+            self.load()
         if missing := [module for module in self.requires if util.find_spec(module) is None]:
             raise InputError(
                 f"{self.title} is not installed (no module {missing[0]}). {self.how_to_install}"
@@ -29,15 +39,31 @@ class KnownImplementation:
 
     def code(self) -> Code:
         """All that a worker runs for it."""
-        return imported_code(self.module, "repro.backend.actions")
+        if not self.is_users:
+            return imported_code(self.reference.partition(":")[0], _ACTIONS)
+        # It may build on ours, which `repro.api` offers.
+        ours, theirs = IMPLEMENTATIONS["repro"].code(), code_of(self.reference)
+        files = {f"yours/{name}": file_digest for name, file_digest in theirs.files.items()}
+        return Code(ours.files | files, ours.libraries | theirs.libraries)
+
+    def load(self) -> Any:
+        kind = load_class(self.reference)
+        if missing := [name for name in _REQUIRED_METHODS if not hasattr(kind, name)]:
+            raise InputError(
+                f"{self.reference} lacks {listing(missing)}. See `repro.api.Implementation`."
+            )
+        try:
+            inspect.signature(kind).bind("spec", "clock")
+        except TypeError as error:
+            raise InputError(f"{self.reference} must take (spec, clock): {error}.") from error
+        return kind
 
 
 IMPLEMENTATIONS = {
-    "repro": KnownImplementation("ours", "repro.engine.implementation", "Ours"),
+    "repro": KnownImplementation("ours", "repro.engine.implementation:Ours"),
     "mmdet": KnownImplementation(
         "MMDetection",
-        "baselines.mmdetection.implementation",
-        "MMDetection",
+        "baselines.mmdetection.implementation:MMDetection",
         requires=("mmdet", "mmcv", "mmengine"),
         how_to_install=(
             'Run `pip install ".[mmdet]"` in the checkout, or leave it out with `--impl repro`.'
@@ -49,11 +75,21 @@ IMPLEMENTATIONS = {
 _ONLY_TIMED = {
     "torchvision": KnownImplementation(
         "torchvision",
-        "baselines.torchvision_detector.implementation",
-        "Torchvision",
+        "baselines.torchvision_detector.implementation:Torchvision",
         caveat=baselines.torchvision_detector.limits.caveat,
     )
 }
+
+
+def absences(recipe: Recipe) -> dict[str, str]:
+    """Why each implementation that cannot express the recipe cannot."""
+    reasons = {}
+    for name, known in IMPLEMENTATIONS.items():
+        try:
+            known.caveat(recipe)
+        except UnsupportedError as error:
+            reasons[name] = str(error)
+    return reasons
 
 
 def title_of(name: str) -> str:
@@ -62,6 +98,8 @@ def title_of(name: str) -> str:
 
 
 def implementation(name: str, *, only_timed: bool = False) -> KnownImplementation:
+    if ":" in name:
+        return KnownImplementation(title_of(name), name, is_users=True)
     known = IMPLEMENTATIONS | _ONLY_TIMED if only_timed else IMPLEMENTATIONS
     if name not in known:
         raise unknown("implementation", name, known)

@@ -5,7 +5,6 @@ import os
 import traceback
 from contextlib import nullcontext
 from functools import cache, partial
-from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -27,13 +26,14 @@ from repro.runs import cluster
 from repro.runs.environment import describe_environment
 from repro.runs.implementations import implementation
 from repro.runs.outcome import Outcome
+from repro.user_code.reference import by_content, users_frames
 
 
 def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
     try:
         spec = _on_this_ranks_device(RunSpec.model_validate_json((folder / SPEC).read_bytes()))
         implementation_class, code = _load(spec.impl)
-        if code != spec.code:
+        if code != spec.code or (spec.user_code and _user_code(spec) != spec.user_code):
             raise InputError(
                 "The code or its libraries are no longer those that the command began with. "
                 "Run it again. Every machine must have the same."
@@ -43,8 +43,16 @@ def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
             if ranks.rank() == 0:
                 remove_partial_files(folder)
             ranks.wait_for_all()
-            actions = Actions(spec, implementation_class, show_progress, partial(_scores, spec))
-            measured = timing.measure(actions) if spec.timing else getattr(actions, spec.action)()
+            with users_frames(
+                [*spec.recipe.references, *([spec.impl] if ":" in spec.impl else [])]
+            ):
+                actions = Actions(spec, implementation_class, show_progress, partial(_scores, spec))
+                act = (
+                    partial(timing.measure, actions)
+                    if spec.timing
+                    else getattr(actions, spec.action)
+                )
+                measured = act()
             ranks.wait_for_all()
         environment = describe_environment(spec.device, spec.nproc)
         environment |= actions.implementation.environment()
@@ -59,6 +67,10 @@ def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
         return Outcome(error=message, exit_status=1, lone_rank=_lone_rank())
 
 
+def _user_code(spec: RunSpec) -> tuple[str, ...]:
+    return tuple(map(by_content, spec.recipe.references))
+
+
 def _scores(spec: RunSpec, truth: Split, detections: Detections) -> Scores:
     """Handed to the actions, so that the scorer is no part of the code that a run's key names."""
     return summarise(truth, detections, proposals=not spec.recipe.has_roi_head).scores
@@ -69,10 +81,10 @@ def _load(impl: str) -> tuple[type[Implementation], str]:
     """Its class, and the digest of its code as it was imported. Later edits reach neither."""
     known = implementation(impl, only_timed=True)
     with collector_paused():
-        module = import_module(known.module)
+        kind = known.load()
     # Loader processes then start from one that has imported all this, and share its memory.
-    multiprocessing.set_forkserver_preload([__name__, known.module])
-    return getattr(module, known.class_name), known.code().digest()
+    multiprocessing.set_forkserver_preload([__name__, kind.__module__])
+    return kind, known.code().digest()
 
 
 def _on_this_ranks_device(spec: RunSpec) -> RunSpec:

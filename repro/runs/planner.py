@@ -13,17 +13,18 @@ from repro.data.proposals import scattered_boxes, write_proposals
 from repro.errors import InputError
 from repro.files import file_digest
 from repro.metrics.caps import with_room_for
-from repro.runs import cluster, key
+from repro.runs import cluster, key, preflight
 from repro.runs.curve_plan import plan_curve
 from repro.runs.environment import choose_device
 from repro.runs.feature_folder import FeatureFolder
 from repro.runs.imagenet import backbone_file
-from repro.runs.implementations import implementation
+from repro.runs.implementations import absences, implementation
 from repro.runs.record import Place, Setup
 from repro.settings import changes
 from repro.settings.catalog import built_in_rows
 from repro.settings.recipe import Recipe
 from repro.settings.request import Request
+from repro.user_code.reference import by_content
 
 _STEPS_THAT_REPAY_COMPILING = 10_000
 
@@ -59,6 +60,8 @@ class Planner:
         # Each of these is worked out once for a command.
         self._file_digest = cache(file_digest)
         self._backbone_file = cache(backbone_file)
+        self._fine_tuning_file = cache(preflight.fine_tuning_file)
+        self._tried: set[object] = set()
         self._code = cache(lambda impl: implementation(impl, only_timed=True).code().digest())
 
     def recipe(self, row_name: str) -> Recipe:
@@ -112,9 +115,13 @@ class Planner:
         if "timing" not in fields:
             recipe = with_room_for(self.dataset.val, recipe, self.catalog.typed_settings())
         imagenet = self._backbone_file(recipe.backbone)
+        if recipe.has_users_parts:
+            self._check_own_parts(recipe, imagenet)
         from_request = {
             "label": folder.name,
             "code": self._code(impl),
+            "user_code": [by_content(reference) for reference in recipe.references],
+            "start_from": self._fine_tuning_file(recipe),
             "precision": self.request.precision,
             "device": self.device,
             "classes": self.dataset.train.classes.tolist(),
@@ -148,6 +155,7 @@ class Planner:
                 experiment=key.experiment_key(spec),
                 code=spec.code,
                 against=row.against,
+                absences=absences(spec.recipe),
             )
             for name, row in catalog.rows.items()
             if catalog.trained_as(name) == spec.row and (row.table or name not in built_in_rows())
@@ -171,6 +179,12 @@ class Planner:
         for name, split in self.dataset.splits.items():
             boxes = (scattered_boxes(split, image, count) for image in range(len(split)))
             write_proposals(proposals_file(folder, name), split, boxes, count)
+
+    def _check_own_parts(self, recipe: Recipe, imagenet: Path | None) -> None:
+        network = recipe.task, recipe.backbone, recipe.pyramid, recipe.rpn, recipe.levels
+        if network not in self._tried:
+            preflight.check_own_parts(recipe, imagenet)
+            self._tried.add(network)
 
     def _proposals_spec(self, rpn: RunSpec) -> RunSpec:
         spec = rpn.but(

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt, ValidationError, model_validato
 
 from repro.errors import InputError, unknown
 from repro.files import RESOURCES
-from repro.settings.recipe import Recipe, Settings, Task
+from repro.settings.recipe import CODE_SETTINGS, Options, Recipe, Settings, Task
 from repro.settings.yaml_files import explain, parse_yaml, read_settings, read_yaml
 
 CONFIGS = RESOURCES / "configs"
@@ -40,7 +40,7 @@ class Row(_Written):
     start_from: str | None = None  # the row whose weights this one starts from
     same_as: str | None = None  # the row whose runs answer this one too
     against: str | None = None  # the row that this one is judged against, in that row's table
-    mmdet: dict[str, Any] | None = None  # changes to MMDetection's config, by dotted path
+    mmdet: Options | None = None  # changes to MMDetection's config, by dotted path
     by_default: bool = True  # False: run only when named, or at the `full` profile
 
 
@@ -80,6 +80,17 @@ class RecipeFile(_Written):
     inferred: dict[str, str] = {}
     departures: dict[str, str] = {}
 
+    def with_paths_from(self, folder: Path) -> Self:
+        rows = {
+            name: row.model_copy(update={"settings": _with_paths_from(folder, row.settings)})
+            for name, row in self.rows.items()
+        }
+        layers = {
+            "settings": _with_paths_from(folder, self.settings),
+            "detector_settings": _with_paths_from(folder, self.detector_settings),
+        }
+        return self.model_copy(update={"rows": rows, **layers})
+
 
 @dataclass(frozen=True)
 class Catalog:
@@ -107,7 +118,7 @@ class Catalog:
             raise unknown("profile", profile, profiles)
         recipes = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
         if recipe not in recipes and (Path(recipe).suffix or Path(recipe).is_file()):
-            custom = read_settings(Path(recipe), RecipeFile)
+            custom = read_settings(Path(recipe), RecipeFile).with_paths_from(Path(recipe).parent)
         else:
             custom = RecipeFile(extends=recipe)
         base_name = custom.extends or "paper"
@@ -122,7 +133,7 @@ class Catalog:
             base=read_settings(recipes[base_name], RecipeFile),
             custom=custom,
             profile=Profile(**profiles[profile]),
-            overrides=_parse_overrides(overrides),
+            overrides=_with_paths_from(Path(), _parse_overrides(overrides)),
             rows=rows,
         )
         return catalog._with_anchors(anchor_set(anchors)) if anchors else catalog
@@ -172,8 +183,9 @@ class Catalog:
         for name in setting_names(settings):
             if name not in valid:
                 raise unknown("setting", name, valid)
+        baselines = row.model_dump(include={"mmdet"}, exclude_none=True)
         try:
-            recipe = Recipe.model_validate({**settings, "task": row.task})
+            recipe = Recipe.model_validate({**settings, "task": row.task, "baselines": baselines})
         except ValidationError as error:
             raise InputError(f"Bad settings for row {row_name}: {explain(error)}") from error
         _check_weights(recipe, style_given="style" in chosen.get("backbone", {}))
@@ -220,6 +232,10 @@ def setting_names(layer: Layer) -> Iterator[str]:
 
 def _check_weights(recipe: Recipe, style_given: bool) -> None:
     backbone = recipe.backbone
+    if backbone.module and backbone.weights not in ("imagenet", "random"):
+        raise InputError("backbone.module loads its own weights. Give it the file as an option.")
+    if backbone.is_users:
+        return
     if backbone.weights == "imagenet" and (backbone.style != "torchvision" or backbone.width != 64):
         raise InputError(
             "The downloaded ImageNet weights need backbone.style=torchvision and "
@@ -248,7 +264,28 @@ def _check_row_links(rows: Mapping[str, Row]) -> None:
             raise InputError(
                 f"Row {name}: `task: fast` and `proposals_from: <an RPN row>` go together."
             )
+        rival = earlier.get(row.against or "")
+        if rival and _makes_proposals(rival, earlier) != _makes_proposals(row, earlier):
+            raise InputError(
+                f"Row {name} cannot be set against {row.against}: one is an RPN, and the other a "
+                "detector. Give it the same `task`."
+            )
         earlier[name] = row
+
+
+def _makes_proposals(row: Row, rows: Mapping[str, Row]) -> bool:
+    return _makes_proposals(rows[row.same_as], rows) if row.same_as else row.task == "rpn"
+
+
+def _with_paths_from(folder: Path, layer: Layer) -> Layer:
+    """Makes the paths of the user's code, and of a model to fine-tune, absolute."""
+    layer = _merge(layer)  # a copy
+    for setting in (*CODE_SETTINGS, "train.fine_tune"):
+        section, name = setting.split(".")
+        value = layer.get(section, {}).get(name)
+        if isinstance(value, str) and (".py:" in value or name == "fine_tune"):
+            layer[section][name] = str(folder.resolve() / Path(value).expanduser())
+    return layer
 
 
 def _layer(source: RecipeFile | Profile, task: Task) -> Layer:
@@ -275,7 +312,8 @@ def _parse_overrides(assignments: Sequence[str]) -> Layer:
                 f"--set takes section.setting=value, such as train.steps=100, not {assignment!r}."
             )
         # A path is text, whatever YAML would make of its colons and hashes.
-        value = text if key == "weights" else parse_yaml(text, f"--set {name}")
+        is_path = key in ("weights", "fine_tune") and text != "null"
+        value = text if is_path else parse_yaml(text, f"--set {name}")
         layer.setdefault(section, {})[key] = value
     return layer
 

@@ -28,7 +28,7 @@ _LINKS = ("proposals_from", "start_from", "same_as")
 
 def values_of(recipe: Recipe) -> Values:
     """The settings that can affect the recipe's model. An RPN has no use for the RoI head's."""
-    sections = recipe.model_dump(mode="json", exclude={"task"})
+    sections = recipe.model_dump(mode="json", exclude={"task", "baselines"})
     if not recipe.has_roi_head:
         del sections["roi"]
     return {"task": recipe.task} | flattened(sections)

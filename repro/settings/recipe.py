@@ -1,6 +1,7 @@
 """Every setting that decides a run's result. The values live in configs/, never here."""
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -8,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -19,6 +21,10 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Overlap = Annotated[float, Field(gt=0, le=1)]
 Pixels = Annotated[int, Field(ge=32, le=8192)]
 Positives = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=32)]
+Reference = Annotated[str, Field(pattern=r"^.+:\w+$")]  # FILE.py:Class or package.module:Class
+Options = dict[str, JsonValue]  # keywords for the user's class
+
+CODE_SETTINGS = ("backbone.module", "pyramid.module", "rpn.head_module")
 
 
 def _current_task_name(task: object) -> object:
@@ -39,6 +45,9 @@ PIXEL_STATISTICS = {
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())  # options may hold lists
+
 
 class Input(Settings):
     short_side: Pixels
@@ -57,6 +66,14 @@ class Backbone(Settings):
     style: Literal["torchvision", "msra"]  # decides pixel order, scaling and where blocks stride
     train_norms: bool  # BN's scale and shift; its statistics are always fixed
     frozen: bool = False  # no layer is trained, so an image's features can be computed once
+    # In place of the ResNet
+    timm: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    module: Reference | None = None
+    options: Options = {}
+
+    @property
+    def is_users(self) -> bool:
+        return bool(self.timm or self.module)
 
     def channels(self, level: int) -> int:
         return self.width * 2 ** (level - 2) * (1 if self.depth == 18 else 4)
@@ -67,6 +84,8 @@ class Pyramid(Settings):
     channels: PositiveInt
     lateral: bool
     top_down: bool
+    module: Reference | None = None  # in place of the FPN
+    options: Options = {}
 
 
 class Anchors(Settings):
@@ -91,6 +110,12 @@ class Rpn(Settings):
     train_proposals: PositiveInt  # per image, after it
     test_candidates: PositiveInt
     test_proposals: PositiveInt
+    head_module: Reference | None = None  # in place of the paper's head
+    head_options: Options = {}
+
+    @property
+    def head_names(self) -> list[str]:
+        return ["shared"] if self.shared_head else [str(level) for level in self.levels]
 
 
 class Roi(Settings):
@@ -130,6 +155,7 @@ class Train(Settings):
     epochs: PositiveFloat | None = None  # in place of `steps`, which then follow from the data
     optimiser: Literal["sgd", "adamw"] = "sgd"  # AdamW takes `momentum` as its first beta
     clip_norm: PositiveFloat | None = None  # of all gradients together
+    fine_tune: str | None = None  # a model file to start from, which may have other classes
 
     @property
     def groups(self) -> int:
@@ -164,6 +190,7 @@ class Recipe(Settings):
     rpn: Rpn
     roi: Roi
     train: Train
+    baselines: dict[str, Options] = {}  # a row's changes to a baseline's config, by its name
 
     @property
     def has_rpn(self) -> bool:
@@ -172,6 +199,30 @@ class Recipe(Settings):
     @property
     def has_roi_head(self) -> bool:
         return self.task != "rpn"
+
+    @property
+    def has_users_pyramid(self) -> bool:
+        return self.pyramid.enabled and self.pyramid.module is not None
+
+    @property
+    def has_users_head(self) -> bool:
+        return self.has_rpn and self.rpn.head_module is not None
+
+    @property
+    def has_users_parts(self) -> bool:
+        return self.backbone.is_users or self.has_users_pyramid or self.has_users_head
+
+    @property
+    def references(self) -> list[str]:
+        """To the user's classes."""
+        named = self.backbone.module, self.pyramid.module, self.rpn.head_module
+        return [reference for reference in named if reference]
+
+    def with_references(self, change: Callable[[str], str]) -> Self:
+        sections = self.model_dump()
+        for section, name in (setting.split(".") for setting in CODE_SETTINGS):
+            sections[section][name] = sections[section][name] and change(sections[section][name])
+        return self.model_validate(sections)
 
     @property
     def has_frozen_backbone(self) -> bool:
@@ -186,7 +237,7 @@ class Recipe(Settings):
     @property
     def backbone_top(self) -> int:
         """The last backbone level that anything depends on."""
-        if self.pyramid.enabled and self.pyramid.top_down:
+        if self.has_users_pyramid or (self.pyramid.enabled and self.pyramid.top_down):
             return TOP_LEVEL
         return min(self.levels[-1], TOP_LEVEL)
 
@@ -195,13 +246,13 @@ class Recipe(Settings):
         """Those that the pyramid is given, or without one the heads."""
         return tuple(range(2, self.backbone_top + 1)) if self.pyramid.enabled else self.levels
 
+    def channels_of_heads(self, of_backbone: Mapping[int, int]) -> int:
+        return self.pyramid.channels if self.pyramid.enabled else of_backbone[self.levels[0]]
+
     @property
     def head_channels(self) -> int:
-        return (
-            self.pyramid.channels
-            if self.pyramid.enabled
-            else self.backbone.channels(self.levels[0])
-        )
+        """With our ResNet."""
+        return self.channels_of_heads({k: self.backbone.channels(k) for k in self.backbone_levels})
 
     @property
     def anchors_per_cell(self) -> int:
@@ -222,31 +273,68 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _settings_fit_together(self) -> Self:
-        rpn, roi, train, pyramid = self.rpn, self.roi, self.train, self.pyramid
-        rules = {
-            "input.long_side must be at least input.short_side": self.input.long_side
-            >= self.input.short_side,
-            "rpn.negative_iou must not exceed rpn.positive_iou": rpn.negative_iou
-            <= rpn.positive_iou,
-            "train.batch must be a multiple of train.images_per_loss": train.batch
-            % train.images_per_loss
-            == 0,
-            "with adamw, train.momentum must be below 1": train.optimiser == "sgd"
-            or train.momentum < 1,
-            "anchors.sizes needs one size for each of rpn.levels": len(rpn.levels)
-            in (1, len(self.anchors.sizes)),
-            "rpn.levels and roi.levels must each rise in steps of one": all(
+        if broken := [rule for holds, rule in self._rules() if not holds]:
+            raise ValueError("; ".join(broken))
+        return self
+
+    def _rules(self) -> Iterator[tuple[object, str]]:
+        """Whether each holds, and what to say if not."""
+        backbone, pyramid = self.backbone, self.pyramid
+        rpn, roi, train = self.rpn, self.roi, self.train
+        has_conv5_head = self.has_roi_head and roi.head == "conv5"
+        yield (
+            self.input.long_side >= self.input.short_side,
+            "input.long_side must be at least input.short_side",
+        )
+        yield (
+            rpn.negative_iou <= rpn.positive_iou,
+            "rpn.negative_iou must not exceed rpn.positive_iou",
+        )
+        yield (
+            train.batch % train.images_per_loss == 0,
+            "train.batch must be a multiple of train.images_per_loss",
+        )
+        yield (
+            train.optimiser == "sgd" or train.momentum < 1,
+            "with adamw, train.momentum must be below 1",
+        )
+        yield (
+            len(rpn.levels) in (1, len(self.anchors.sizes)),
+            "anchors.sizes needs one size for each of rpn.levels",
+        )
+        yield (
+            all(
                 levels == tuple(range(levels[0], levels[-1] + 1))
                 for levels in (rpn.levels, roi.levels)
             ),
-            "without a pyramid, all heads must read one level from 2 to 5": pyramid.enabled
-            or (len(self.levels) == 1 and self.levels[0] <= TOP_LEVEL),
-            "a pyramid needs pyramid.lateral or pyramid.top_down": pyramid.lateral
-            or pyramid.top_down,
-            "the conv5 head reads level 4 of a backbone with no pyramid": not self.has_roi_head
-            or roi.head != "conv5"
-            or (roi.levels == (4,) and not pyramid.enabled),
-        }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise ValueError("; ".join(broken))
-        return self
+            "rpn.levels and roi.levels must each rise in steps of one",
+        )
+        yield (
+            pyramid.enabled or (len(self.levels) == 1 and self.levels[0] <= TOP_LEVEL),
+            "without a pyramid, all heads must read one level from 2 to 5",
+        )
+        yield (
+            pyramid.lateral or pyramid.top_down,
+            "a pyramid needs pyramid.lateral or pyramid.top_down",
+        )
+        yield (
+            not has_conv5_head or (roi.levels == (4,) and not pyramid.enabled),
+            "the conv5 head reads level 4 of a backbone with no pyramid",
+        )
+
+        yield not (has_conv5_head and backbone.is_users), "the conv5 head needs our own ResNet"
+        yield (
+            not (backbone.timm and backbone.module),
+            "give backbone.timm or backbone.module, not both",
+        )
+        yield (
+            not backbone.timm or backbone.style == "torchvision",
+            "backbone.timm needs backbone.style=torchvision",
+        )
+        yield backbone.module or not backbone.options, "backbone.options go with backbone.module"
+        yield pyramid.module or not pyramid.options, "pyramid.options go with pyramid.module"
+        yield rpn.head_module or not rpn.head_options, "rpn.head_options go with rpn.head_module"
+        yield (
+            not self.has_users_pyramid or (pyramid.lateral and pyramid.top_down),
+            "pyramid.lateral and pyramid.top_down do not reach a pyramid.module; give it options",
+        )

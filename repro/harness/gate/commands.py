@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from repro.backend.card import load_card
+from repro.backend.card import runnable_card
 from repro.data.split import Split
 from repro.errors import InputError, RunError, listing
 from repro.harness.compare import with_images
@@ -26,7 +26,7 @@ def record_model(
 ) -> Reference:
     if weights and not weights.is_file():
         raise InputError(f"There is no file {weights}.")
-    card = load_card(weights) if weights else None
+    card = runnable_card(weights, request.trust_code) if weights else None
     task = task or ("rpn" if card and card.recipe.task == "rpn" else "faster")
     if weights and card:
         request = with_settings_of(card, weights, request, task)
@@ -98,6 +98,7 @@ def check_model(
             arguments = [f"--task={task}", f"--impl={impl}", f"--seeds={seeds}"]
             if old:
                 arguments.append(f"--weights={old.weights}")
+                arguments += ["--trust-code"] if trial.recipe.references else []
             old = measure_revision(against, request, arguments, scratch)
         assert old is not None
         judge.refuse_other_data(old.reference, trial.data, trial.fingerprint(old.reference.format))

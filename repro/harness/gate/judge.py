@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +15,7 @@ from repro.metrics.lost_classes import LOST_SHARE, lost_classes
 from repro.metrics.matches import match_boxes
 from repro.metrics.significance import paired_change
 from repro.report.gate import Check
+from repro.settings.recipe import CODE_SETTINGS
 
 FIXED = "fixed weights"
 TRAINING = "short training"
@@ -56,13 +58,18 @@ def refuse_other_recipe(old: Reference, recipe: dict[str, Any]) -> None:
     changed = [
         f"{name} is {now.get(name)} and was {value}"
         for name, value in flat_settings(old.recipe).items()
-        if now.get(name) != value
+        if _portable(name, now.get(name)) != _portable(name, value)
     ]
     if changed:
         raise InputError(
             f"The recipe is not the reference's: {listing(changed)}. Undo that, or record a new "
             "reference."
         )
+
+
+def _portable(name: str, value: Any) -> Any:
+    """The user's files may lie elsewhere in another checkout."""
+    return Path(value).name if value and name in (*CODE_SETTINGS, "train.fine_tune") else value
 
 
 def refuse_useless(reference: Reference) -> None:

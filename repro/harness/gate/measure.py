@@ -39,7 +39,14 @@ KEPT_BOXES = 100  # of each image, to show what moved
 _PRETRAINING = 15  # times a seed's steps, for a recipe that has no ImageNet weights
 _PRETRAINING_SEED = 1000  # above every other
 _LAST_LAYERS = (".objectness.", ".offsets.", ".classes.")
-_NOT_RECORDED = ("device", "nproc", "compile", "out", "typed")  # they belong to the machine
+_NOT_RECORDED = (
+    "device",
+    "nproc",
+    "compile",
+    "out",
+    "typed",
+    "trust_code",
+)  # they belong to the machine
 
 type Specs = dict[Part, RunSpec]
 
@@ -143,7 +150,11 @@ class Trial:
         }
         save_file({name.partition(".")[2]: values for name, values in backbone.items()}, file)
         recipe = _changed(self.recipe, "backbone", weights=str(file))
-        recipe = _changed(recipe, "train", steps=1, batch=recipe.train.images_per_loss, rate=1e-20)
+        if recipe.backbone.is_users:  # it does not load such a file, so only its step is tried
+            recipe, backbone = self.recipe, {}
+        recipe = _changed(
+            recipe, "train", steps=1, batch=recipe.train.images_per_loss, rate=1e-20, fine_tune=None
+        )
         spec = self._spec(
             "train",
             recipe,
@@ -172,6 +183,7 @@ class Trial:
         return specs
 
     def _spec(self, action: Action, recipe: Recipe, name: str, label: str, **more: Any) -> RunSpec:
+        more = {field: value for field, value in more.items() if value is not None}
         return self.planner.spec(
             self.impl, action, recipe, self.scratch / name, label=label, **more
         )

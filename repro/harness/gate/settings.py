@@ -17,6 +17,7 @@ _NOT_FROM_WEIGHTS = ("train.", "input.train_images", "input.val_images", "backbo
 # Under another value of one of these, trained weights compute something that they never learned.
 _LEARNED = (
     *("backbone.depth", "backbone.width", "backbone.style", "pyramid.", "anchors."),
+    *("backbone.timm", "backbone.module", "backbone.options", "rpn.head_"),
     *("input.object_scale", "rpn.levels", "rpn.shared_head"),
     *("roi.level", "roi.pooling", "roi.head", "roi.fc_width", "roi.offset_scales"),
 )
@@ -80,6 +81,6 @@ def flat_settings(recipe: dict[str, Any]) -> dict[str, Any]:
     return {
         f"{section}.{key}": value
         for section, settings in recipe.items()
-        if isinstance(settings, dict)
+        if isinstance(settings, dict) and section != "baselines"
         for key, value in settings.items()
     }

@@ -1,0 +1,58 @@
+"""Whether a pyramid may be trained at the sampled cells alone, by its method `patches`."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from repro.model.patches import cut_patches
+from repro.user_code.parts import seeded
+from repro.user_code.trial import random_maps
+
+_TOLERANCE = 1e-8  # in float64, relative to the largest value
+_CELLS = 12  # on each level, besides its corners
+
+
+def is_exact(pyramid: nn.Module, channels_in: dict[int, int]) -> bool:
+    """True if `patches` gives the values and gradients that `forward` gives."""
+    # One trial cannot show that they are equal for all weights, so `patches` must also have been
+    # written with this `forward` in view, and not be inherited from under it.
+    for kind in type(pyramid).__mro__:
+        if "patches" in vars(kind):
+            break
+        if "forward" in vars(kind):
+            return False
+
+    with seeded(0, "sparse route"), torch.enable_grad():
+        trial: Any = deepcopy(pyramid).to("cpu", torch.float64).requires_grad_().train()
+        features = {
+            k: maps.double().requires_grad_() for k, maps in random_maps(channels_in).items()
+        }
+        inputs = [*features.values(), *trial.parameters()]
+        whole = trial(features)
+        cells = {level: _some_cells(maps) for level, maps in whole.items()}
+        dense = _with_gradients(cut_patches(whole, cells), inputs)
+        try:
+            sparse = _with_gradients(trial.patches(features, cells), inputs)
+        except Exception:  # such as a layer that was replaced by one with no `at_cells`
+            return False
+    return all(
+        found.shape == expected.shape
+        and (found - expected).abs().max() <= _TOLERANCE * expected.abs().max()
+        for found, expected in zip(sparse, dense, strict=True)
+    )
+
+
+def _some_cells(maps: Tensor) -> Tensor:
+    """[U, 3]"""
+    count, _, height, width = maps.shape
+    drawn = torch.stack([torch.randint(size, (_CELLS,)) for size in (count, height, width)], dim=1)
+    corners = torch.tensor([[0, 0, 0], [count - 1, height - 1, width - 1]])
+    return torch.cat([drawn, corners])
+
+
+def _with_gradients(patches: dict[int, Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    values = torch.cat([patches[level].flatten() for level in sorted(patches)])
+    gradients = torch.autograd.grad(values.sin().sum(), inputs, materialize_grads=True)
+    return [values, *gradients]

@@ -1,0 +1,1 @@
+"""A user's own pyramid, backbone, head or implementation: finding, naming and building it."""
