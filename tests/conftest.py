@@ -11,8 +11,9 @@ from repro import cli
 from repro.backend.run_files import SPEC
 from repro.files import write_text
 from repro.report import page, plots
-from repro.runs import launcher
+from repro.runs import executor, launcher
 from repro.runs.perform import perform
+from repro.runs.slot import Slot
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,6 +45,8 @@ def launched(monkeypatch):
         return outcomes
 
     monkeypatch.setattr(launcher, "launch", launch)
+    # A run sets signal handlers, which only the main thread may do.
+    monkeypatch.setattr(executor, "share_out", lambda *_: [Slot()])
     return all_specs
 
 

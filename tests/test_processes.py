@@ -2,12 +2,13 @@
 
 import json
 import multiprocessing
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -122,3 +123,48 @@ def test_loader_processes_give_the_run_that_no_loader_process_gives(impl, comman
     with_workers = command(train, "--out workers").json
     weights = [load_model(run["weights"])[1].weights for run in (alone, with_workers)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+WITH_LOADER_PROCESSES = """
+import sys
+
+if "repro.runs.worker" in sys.orig_argv:
+    from repro.backend.device import Device
+
+    Device.loader_workers = 1
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("impl", ["repro", "mmdet"])
+def test_sigterm_to_every_process_leaves_a_checkpoint_that_resumes_exactly(
+    impl, command, monkeypatch, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(WITH_LOADER_PROCESSES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    train = f"train --profile smoke --row 1b --json --set train.steps=80 --impl {impl}"
+    process = subprocess.Popen([sys.executable, "-m", "repro", *train.split(), "--out", "stopped"])
+    while not any(map(read_log, tmp_path.glob("stopped/runs/*"))):
+        assert process.poll() is None
+        time.sleep(0.01)
+    worker, *helpers = psutil.Process(process.pid).children(recursive=True)
+
+    # The others go first, and the worker must then outlast all that was loaded ahead.
+    [folder] = tmp_path.glob("stopped/runs/*")
+    assert helpers
+    for helper in helpers:
+        with suppress(psutil.NoSuchProcess):
+            helper.terminate()
+    signalled_at = len(read_log(folder))
+    while len(read_log(folder)) < signalled_at + 5:
+        assert process.poll() is None
+        time.sleep(0.01)
+    os.killpg(worker.pid, signal.SIGTERM)
+    process.terminate()
+
+    assert process.wait(timeout=60) == 130
+    assert load_model(folder / "checkpoint.safetensors")[1].step == len(read_log(folder)) < 80
+    runs = [command(train, "--out", out).json for out in ("stopped", "undisturbed")]
+    weights = [load_model(run["weights"])[1].weights for run in runs]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert psutil.wait_procs([worker, *helpers], timeout=10)[1] == []

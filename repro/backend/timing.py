@@ -1,15 +1,17 @@
 """A run that is only timed. Its steps go to the log, and its memory and FLOPs are returned."""
 
 import json
-import resource
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+lazy import resource
 
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
+lazy import psutil
 
 from repro.backend import ranks
 from repro.backend.actions import Actions
@@ -65,7 +67,10 @@ def _predict(actions: Actions, count: int, after_image: Callable[[int], None]) -
 def _peak_memory(device: Device) -> float:
     if device.is_cuda:
         return torch.cuda.max_memory_reserved(device.name)
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "win32":  # which has no `resource`
+        return psutil.Process().memory_info().peak_wset
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return bytes_per_unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _peak_rate(device: Device) -> float:

@@ -26,6 +26,9 @@ FEATURES = ("feature_cache", "feature_cache_gb")
 KEPT_RUNS = ("out", "scorer", "checkpoint_seconds", "resume", "tensorboard", *FEATURES)
 ALL = (*DATA, *SETTINGS, *MACHINE, *KEPT_RUNS)
 MANY_RUNS = ("jobs",)
+SLURM_JOBS = ("partition", "account", "job_minutes", "job_cores")
+# A command that takes these must act on them itself, as `reproduce` does.
+DRY_RUN_AND_SLURM = ("dry_run", "slurm", *SLURM_JOBS)
 
 
 def with_flags(*names: str, **defaults: Any) -> Callable[[Command], Command]:

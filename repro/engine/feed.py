@@ -1,7 +1,11 @@
 """Brings batches to the device. On a GPU they are made ahead, and copied during the step before."""
 
+import math
+import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -9,29 +13,53 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from repro.backend.loader_process import start_shielded
 from repro.backend.step_log import Clock
 from repro.data.plan import View
 from repro.engine.loader import Batches
 from repro.model.detector import Batch
 
+_SHARED_MEMORY = Path("/dev/shm")
+_MOST_PREFETCHED_BYTES = 2 << 30
+
 
 def feed(batches: Batches, order: Iterable[list[View]], clock: Clock) -> Iterator[list[Batch]]:
     device = batches.device
+    workers, prefetch = device.loader_workers, None
+    if workers:
+        steps = iter(order)
+        first = list(islice(steps, 1))
+        order = chain(first, steps)
+        ahead = _steps_that_fit_shared_memory(first[0]) if first else 0
+        workers = min(workers, ahead)
+        prefetch = min(2, ahead // workers) if workers else None
     loader = DataLoader(
         batches,
         batch_size=None,
         sampler=order,
         collate_fn=list,
-        num_workers=device.loader_workers,
+        num_workers=workers,
+        prefetch_factor=prefetch,
         pin_memory=device.is_cuda,
         worker_init_fn=_use_one_thread,
     )
-    return clock.loading(_copied_ahead(loader, device.name) if device.is_cuda else loader)
+    loaded = start_shielded(loader)
+    return clock.loading(_copied_ahead(loaded, device.name) if device.is_cuda else loaded)
 
 
 def on_device(value: Any, device: str) -> Any:
     """`value` with every tensor inside it on `device`."""
     return _each_tensor(value, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def _steps_that_fit_shared_memory(views: list[View]) -> int:
+    """Loader processes hand pixels over through it, and a container may have only 64 MB."""
+    room = _MOST_PREFETCHED_BYTES
+    if _SHARED_MEMORY.is_dir():
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        # Half, since later steps may have larger canvases.
+        room = min(room, shutil.disk_usage(_SHARED_MEMORY).free // (2 * ranks_here))
+    return room // sum(3 * math.prod(view.canvas) for view in views)
 
 
 def _use_one_thread(_: int) -> None:

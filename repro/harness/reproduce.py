@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from repro.errors import InputError, UnsupportedError, unknown
 from repro.report import gather
 from repro.report.comparison import Comparison
 from repro.report.tables import write_tables
+from repro.runs import cluster, slurm
 from repro.runs.executor import Executor, finished_record
 from repro.runs.planner import Planner
 from repro.runs.progress import messages
@@ -34,6 +36,24 @@ class Reproduction(NamedTuple):
 class _Wanted(NamedTuple):
     spec: RunSpec
     place: Place
+
+
+class Study(NamedTuple):
+    """What was asked for, and the runs that answer it."""
+
+    planner: Planner
+    rows: Sequence[str]
+    impls: Sequence[str]
+    seeds: int
+    wanted: list[_Wanted]
+
+    @property
+    def specs(self) -> list[RunSpec]:
+        return [run.spec for run in self.wanted]
+
+    @property
+    def is_finished(self) -> bool:
+        return all(map(finished_record, self.specs))
 
 
 def choose_rows(catalog: Catalog, names: Sequence[str], *, proposals: bool) -> list[str]:
@@ -69,25 +89,11 @@ def _with_rivals(catalog: Catalog, names: Sequence[str]) -> list[str]:
 def reproduce(
     request: Request, rows: Sequence[str], impls: Sequence[str], seeds: int
 ) -> Reproduction:
-    planner = Planner(request, rows)
-    wanted = _plan(planner, rows, impls, seeds)
-    with Executor(planner) as executor:
-        executor.announce([run.spec for run in wanted])
-        executor.score_earlier_runs_again()
-        failures = _complete_all(executor, wanted)
-
-    tables = _tables(planner.out, wanted)
-    plotted = {}
-    for table in tables.values():
-        write_tables(table, planner.out)
-        plotted[table.contents] = write_plots(table, planner.out)
-    results = [_result(run, tables[run.place.table]) for run in wanted if finished_record(run.spec)]
-    return Reproduction(
-        list(tables.values()), results, failures, write_report(planner.out, plotted)
-    )
+    return carry_out(plan(request, rows, impls, seeds))
 
 
-def _plan(planner: Planner, rows: Sequence[str], impls: Sequence[str], seeds: int) -> list[_Wanted]:
+def plan(request: Request, rows: Sequence[str], impls: Sequence[str], seeds: int) -> Study:
+    planner = _planner_for_slurm(request, rows) if request.slurm else Planner(request, rows)
     wanted = []
     for row, seed, impl in product(rows, range(seeds), dict.fromkeys(impls)):
         try:
@@ -99,7 +105,41 @@ def _plan(planner: Planner, rows: Sequence[str], impls: Sequence[str], seeds: in
         wanted += [_Wanted(spec, place) for place in planner.places(spec) if place.row == row]
     if not wanted:
         raise InputError("There is nothing to run.")
-    return wanted
+    return Study(planner, rows, impls, seeds, wanted)
+
+
+def carry_out(study: Study) -> Reproduction:
+    """On this machine."""
+    with Executor(study.planner) as executor:
+        executor.announce(study.specs)
+        executor.score_earlier_runs_again()
+        failures = _complete_all(executor, study.wanted)
+    return write_results(study)._replace(failures=failures)
+
+
+def write_results(study: Study) -> Reproduction:
+    """The tables, plots and report of the runs that have finished."""
+    out, wanted = study.planner.out, study.wanted
+    tables = _tables(out, wanted)
+    plotted = {}
+    for table in tables.values():
+        write_tables(table, out)
+        plotted[table.contents] = write_plots(table, out)
+    results = [_result(run, tables[run.place.table]) for run in wanted if finished_record(run.spec)]
+    return Reproduction(list(tables.values()), results, [], write_report(out, plotted))
+
+
+def _planner_for_slurm(request: Request, rows: Sequence[str]) -> Planner:
+    """The runs get the devices of the partition, which a login node need not have."""
+    if request.jobs > 1 or cluster.size() > 1:
+        raise InputError("Slurm decides what runs when, so leave out --jobs and torchrun.")
+    if request.device not in ("auto", "cpu", "cuda"):
+        raise InputError(f"With --slurm, --device is auto, cpu or cuda, not {request.device!r}.")
+    has_gpus = slurm.has_gpus(slurm.job_settings(request))
+    planner = Planner(replace(request, device="cpu"), rows)
+    if request.device == "cuda" or (request.device == "auto" and has_gpus):
+        planner.device = "cuda"
+    return planner
 
 
 def _complete_all(executor: Executor, wanted: Sequence[_Wanted]) -> list[str]:

@@ -2,7 +2,9 @@
 
 import os
 import platform
-from importlib import metadata
+import re
+import shutil
+from importlib import metadata, util
 from pathlib import Path
 
 lazy import cv2
@@ -24,9 +26,41 @@ def choose_device(name: str, local_ranks: int = 1) -> str:
             f"and PyTorch sees {gpus}. "
             "CUDA_VISIBLE_DEVICES chooses among them."
         )
+    if gpus:
+        _refuse_unsupported_card(int(index or 0))
     if name == "auto":
         return "cuda" if gpus else "cpu"
     return name
+
+
+def obstacle_to_compiling(device: str) -> str | None:
+    """Why torch.compile would fail on this machine, if it would."""
+    if device == "cpu":
+        names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+        return None if any(map(shutil.which, names)) else "there is no C++ compiler"
+    if not util.find_spec("triton"):
+        return "Triton is not installed"
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, names)):
+        return "there is no C compiler, which Triton needs"
+    if torch.cuda.get_device_capability(device) < (7, 0):
+        return "Triton needs a GPU of compute capability 7.0 or more"
+    return None
+
+
+def _refuse_unsupported_card(index: int) -> None:
+    """PyTorch only warns, and then fails at its first kernel."""
+    built_for = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    card = torch.cuda.get_device_capability(index)
+    # Machine code runs on later cards of its own generation, and PTX on all later cards.
+    if built_for and not any(
+        (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0])
+        for kind, major, minor in built_for
+    ):
+        raise InputError(
+            f"This build of PyTorch has no kernels for the {torch.cuda.get_device_name(index)}, of "
+            f"compute capability {card[0]}.{card[1]}. Install one that has, or add --device cpu."
+        )
 
 
 def visible_gpus() -> list[str]:

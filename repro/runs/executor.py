@@ -2,21 +2,22 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
-from filelock import FileLock, Timeout
-
-from repro.backend.run_files import PREDICTIONS, RECORD, SPEC, START_PREDICTIONS
+from repro.backend.run_files import LOG, PREDICTIONS, RECORD, SPEC, START_PREDICTIONS, WORKER_OUTPUT
 from repro.backend.spec import RunSpec
 from repro.data.split import Detections
 from repro.errors import InputError, RunError
 from repro.metrics.summary import Summary, scorer_version, summarise_run
 from repro.runs import key, launcher
+from repro.runs.environment import obstacle_to_compiling
+from repro.runs.estimate import total_time
 from repro.runs.implementations import implementation
+from repro.runs.locks import working_on
 from repro.runs.planner import Planner
 from repro.runs.progress import duration, messages
 from repro.runs.record import Place, Record, read_log, read_record
@@ -35,10 +36,10 @@ def finished_record(spec: RunSpec) -> Record | None:
 class Executor:
     """Use it in a `with` block, at whose end its workers are let go."""
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, slots: Sequence[Slot] = ()) -> None:
         self.planner = planner
         self._scorer = scorer_version(planner.request.scorer)
-        self._slots = share_out(planner.request.jobs, planner.device, planner.ranks)
+        self._slots = slots or share_out(planner.request.jobs, planner.device, planner.ranks)
         self._failures: dict[Path, str] = {}
         self._scoring = threading.Lock()  # pycocotools is silenced for the whole process
 
@@ -72,8 +73,10 @@ class Executor:
         )
         for note in dataset.notes:
             messages.print(note)
-        seconds = sum(map(self._expected_seconds, pending))
-        expected = f", about {duration(seconds)} on two CPU cores" if pending else ""
+        if schedules := _schedules(every.values(), len(dataset.train)):
+            messages.print(f"Training takes {schedules}.")
+        time = total_time(planner, pending)
+        expected = f", about {duration(time.seconds)} {time.basis}" if pending else ""
         reused = len(every) - len(pending)
         messages.print(f"{len(pending)} runs to do{expected}; {reused} finished ones are reused.")
         if size := planner.features.announcement(pending):
@@ -99,10 +102,15 @@ class Executor:
     ) -> list[str]:
         """Does as many at a time as --jobs says, and returns the failures."""
         pending = runs_to_do(specs)
-        for spec in filter(finished_record, specs):
-            self.complete(spec)  # which gives it its place in this request's tables
+        store_specs(pending)
+        self.give_places(specs)
         run_side_by_side(pending, self._slots, self._attempt, after_each)
         return list(self._failures.values())
+
+    def give_places(self, specs: Sequence[RunSpec]) -> None:
+        """Enter those that have finished in this request's tables."""
+        for spec in filter(finished_record, specs):
+            self.complete(spec)
 
     def score_earlier_runs_again(self) -> None:
         """A table also shows runs of earlier commands, and one scorer must judge them all."""
@@ -129,7 +137,7 @@ class Executor:
         if not finished_record(spec):
             for needed in spec.needs:
                 self._complete(needed, slot)
-        with _locked(spec, slot):
+        with working_on(spec, slot):
             if record := finished_record(spec):
                 return self._reuse(spec, record)
             return self._execute(spec, slot)
@@ -145,7 +153,7 @@ class Executor:
     def _execute(self, spec: RunSpec, slot: Slot) -> Record:
         earlier = read_record(spec.folder)
         _say_why_it_is_not_reused(spec, earlier)
-        [outcome] = launcher.launch([spec], slot)
+        [outcome] = launcher.launch([self._compiled_if_possible(spec)], slot)
         has_predictions = spec.action == "train" and not outcome.error
         record = Record(
             status="failed" if outcome.error else "finished",
@@ -189,13 +197,13 @@ class Executor:
                 scorer=self.planner.request.scorer,
             )
 
-    def _expected_seconds(self, spec: RunSpec) -> float:
-        dataset, settings = self.planner.dataset, spec.recipe.train
-        if spec.action == "propose":
-            steps = (len(dataset.train) + len(dataset.val)) / settings.batch
-        else:
-            steps = settings.steps + len(dataset.val) / settings.batch
-        return 1 + steps * self.planner.catalog.profile.seconds_per_step[spec.recipe.task]
+    def _compiled_if_possible(self, spec: RunSpec) -> RunSpec:
+        """Only the machine that does a run knows, and that may not be the one that planned it."""
+        was_not_asked_for = spec.compiled and self.planner.request.compile == "auto"
+        if was_not_asked_for and (obstacle := obstacle_to_compiling(spec.device)):
+            messages.print(f"{spec.label} is not compiled, and so is slower: {obstacle}.")
+            return spec.but(compiled=False)
+        return spec
 
 
 def runs_to_do(specs: Sequence[RunSpec]) -> list[RunSpec]:
@@ -207,21 +215,23 @@ def runs_to_do(specs: Sequence[RunSpec]) -> list[RunSpec]:
     return list(pending.values())
 
 
-@contextmanager
-def _locked(spec: RunSpec, slot: Slot) -> Iterator[None]:
-    spec.folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(spec.folder / "lock")
-    with suppress(Timeout):
-        lock.acquire(timeout=1)  # a run that is only being reused is free again by then
-    if not lock.is_locked:
-        messages.print(f"Waiting for another command, which is working on {spec.label}.")
-        with suppress(Timeout):
-            lock.acquire(cancel_check=lambda: slot.is_stopped)
-    try:
-        slot.raise_if_stopped()
-        yield
-    finally:
-        lock.release()
+def store_specs(specs: Sequence[RunSpec]) -> None:
+    """So that `status` also knows the runs that have not begun."""
+    for spec in specs:
+        if not (spec.folder / SPEC).exists():
+            launcher.store_spec(spec)
+
+
+def has_begun(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (WORKER_OUTPUT, LOG, RECORD))
+
+
+def _schedules(specs: Iterable[RunSpec], train_images: int) -> str:
+    lengths = []
+    for train in (spec.recipe.train for spec in specs if spec.action == "train"):
+        epochs = train.epochs_over(train_images)
+        lengths.append(f"{train.steps:,} steps of {train.batch} images ({epochs:.3g} epochs)")
+    return " or ".join(dict.fromkeys(lengths))
 
 
 def _say_why_it_is_not_reused(spec: RunSpec, earlier: Record | None) -> None:
@@ -229,7 +239,7 @@ def _say_why_it_is_not_reused(spec: RunSpec, earlier: Record | None) -> None:
         missing = next(file for file in spec.outputs if not file.is_file())
         messages.print(f"{missing} is missing, so it is made again.")
     for other in sorted(spec.folder.parent.glob(f"{key.name_without_code(spec)}*/{SPEC}")):
-        if other.parent != spec.folder:
+        if other.parent != spec.folder and has_begun(other.parent):
             name = other.parent.name
             messages.print(
                 f"The code has changed since {name}. That run is kept and not used; to use it or "

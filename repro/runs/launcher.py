@@ -9,8 +9,10 @@ from pathlib import Path
 
 from repro.backend.run_files import OUTCOME, SPEC
 from repro.backend.spec import RunSpec
+from repro.errors import InputError
 from repro.files import write_text
 from repro.runs import cluster
+from repro.runs.environment import obstacle_to_compiling
 from repro.runs.outcome import Outcome, read_outcome
 from repro.runs.process import Process, finish, stopped_with_us
 from repro.runs.progress import progress_bar
@@ -30,7 +32,9 @@ def run_all(specs: Sequence[RunSpec]) -> list[Outcome]:
 def launch(specs: Sequence[RunSpec], slot: Slot | None = None) -> list[Outcome]:
     """Do the runs one after another in one process, or in one for each rank."""
     for spec in specs:
-        write_text(spec.folder / SPEC, spec.model_dump_json(indent=1) + "\n")
+        if spec.compiled and (obstacle := obstacle_to_compiling(spec.device)):
+            raise InputError(f"This machine cannot compile: {obstacle}. Add --compile off.")
+        store_spec(spec)
         (spec.folder / OUTCOME).unlink(missing_ok=True)
     first = specs[0]
     # On a GPU, graphs and their memory would outlive a run.
@@ -46,6 +50,10 @@ def launch(specs: Sequence[RunSpec], slot: Slot | None = None) -> list[Outcome]:
         read_outcome(spec.folder) or Outcome.of_dead_worker(worker.returncode, spec.folder)
         for spec in specs
     ]
+
+
+def store_spec(spec: RunSpec) -> None:
+    write_text(spec.folder / SPEC, spec.model_dump_json(indent=1) + "\n")
 
 
 @contextmanager
@@ -95,7 +103,9 @@ def _start_worker(folders: list[str], ranks: int, slot: Slot) -> Process:
         return slot.start([_WORKER, *folders], first, {cluster.LAUNCH: launch_number})
     threads = max(1, (slot.cores or os.process_cpu_count() or 1) // ranks)
     module = ["repro.runs.torchrun", str(ranks), *folders]
-    return slot.start(module, first, {"OMP_NUM_THREADS": str(threads)})
+    # torchrun would kill a rank that has not saved its checkpoint within 30 seconds.
+    defaults = {"OMP_NUM_THREADS": str(threads), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "120"}
+    return slot.start(module, first, defaults)
 
 
 def _tell_followers(folders: list[str]) -> int:

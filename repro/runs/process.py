@@ -25,8 +25,6 @@ def start(
     module: Sequence[str], first_run: Path, defaults: Mapping[str, str], forced: Mapping[str, str]
 ) -> Process:
     """`python -m MODULE...`. The user's environment wins over `defaults`, but not over `forced`."""
-    # The worker must import this very code, whatever lies in the current folder.
-    search_path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
     with (first_run / WORKER_OUTPUT).open("a") as output:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", *module],
@@ -38,11 +36,16 @@ def start(
                 **defaults,
                 **os.environ,
                 **forced,
-                "PYTHONPATH": search_path,
+                "PYTHONPATH": search_path(),
             },
             text=True,
             start_new_session=True,  # so that Ctrl-C reaches it only as one orderly request to stop
         )
+
+
+def search_path() -> str:
+    """Another process must import this very code, whatever lies in the current folder."""
+    return os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
 
 
 @contextmanager

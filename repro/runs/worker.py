@@ -17,13 +17,14 @@ from repro.collector import collector_paused
 with collector_paused():
     import torch.distributed as dist
 
-    from repro.backend import ranks
+    from repro.backend import loader_process, ranks
     from repro.backend.run_files import OUTCOME, WORKER_OUTPUT
     from repro.files import write_text
     from repro.runs.perform import perform
 
 
 def main(folders: Iterable[Path]) -> None:
+    loader_process.shield_forks()
     channel = os.dup(sys.stdout.fileno())  # whatever libraries print goes to the log instead
 
     def report(*fields: object) -> None:
@@ -46,6 +47,7 @@ def main(folders: Iterable[Path]) -> None:
         if (outcome.error or ranks.rank() == 0) and not file.exists():
             write_text(file, outcome.model_dump_json())
         if outcome.lone_rank is not None:
+            loader_process.end_loaders()
             os._exit(1)  # an orderly exit could wait for ever on the collectives that are pending
         report()
     _leave()

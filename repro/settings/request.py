@@ -98,6 +98,18 @@ class Request(DataSource):
     jobs: Annotated[
         int, Option(min=1, max=1024, help="Runs side by side, each with its share of the machine.")
     ] = 1
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the runs, with their time and disk. Train nothing.")
+    ] = False
+    slurm: Annotated[bool, Option("--slurm", help="Submit each run as a Slurm job.")] = False
+    partition: Annotated[str | None, Option(help="Of the Slurm jobs.")] = None
+    account: Annotated[str | None, Option(help="That the Slurm jobs are charged to.")] = None
+    job_minutes: Annotated[
+        int | None, Option(min=1, help="A Slurm job is requeued after this. [default: 240]")
+    ] = None
+    job_cores: Annotated[
+        int | None, Option(min=1, help="Of a Slurm job. [default: 6 for each GPU, or 2 a rank]")
+    ] = None
 
     trust_code: Annotated[
         bool, Option("--trust-code", help="Run the code that a model file names.")
