@@ -52,6 +52,7 @@ small:
 # These two keep the paper's geometry: on COCO's boxes, each row's anchors cover within 3 points as
 # many objects as at `full`, with at least half as many positives each. They save time on width,
 # depth and steps. The backbone is frozen, and sees each image one way, so its features are cached.
+# Detectors keep all 1,000 proposals: a briefly trained RPN ranks whole classes below its best 300.
 demo:
   seconds_per_step: {rpn: 0.06, fast: 0.2, faster: 0.3}
   settings:
@@ -62,10 +63,9 @@ demo:
     backbone: &frozen {depth: 18, frozen: true}
     pyramid: {channels: 32}
     rpn: {train_proposals: 1000}
-    roi: {samples: 64, fc_width: 256}
+    roi: {samples: 32, fc_width: 256}
     train: {steps: 160, batch: 2, rate: 0.02, warmup_steps: 20}
   detector_settings:
-    rpn: {test_proposals: 300}
     train: {rate: 0.01}
 
 quick:
@@ -78,7 +78,6 @@ quick:
     roi: {samples: 128, fc_width: 512}
     train: {steps: 600, batch: 2, rate: 0.02, warmup_steps: 50}
   detector_settings:
-    rpn: {test_proposals: 300}
     train: {rate: 0.01}
 
 full:  # the recipe as it stands

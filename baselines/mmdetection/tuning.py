@@ -21,9 +21,7 @@ def tune(model: Any, spec: RunSpec) -> None:
     model.to(device.dtype)
     model.data_preprocessor.dtype = device.dtype
     if spec.variant != "stock":
-        # With AVX2, oneDNN's channels-last backward pass is faulty for a strided 1x1 convolution
-        # of fewer than 8 channels.
-        if device.is_cuda or spec.recipe.backbone.width >= 8:
+        if device.is_cuda or _suits_channels_last_on_a_cpu(spec):
             model.to(memory_format=torch.channels_last)
             model.data_preprocessor.memory_format = torch.channels_last
         if type(model.backbone).__name__ == "ResNet" and model.backbone.norm_eval:
@@ -32,6 +30,13 @@ def tune(model: Any, spec: RunSpec) -> None:
             _compile_layers(model, spec.recipe, device)
     if spec.precision == "bf16":
         _mix_precision(model, spec.recipe, device)
+
+
+def _suits_channels_last_on_a_cpu(spec: RunSpec) -> bool:
+    """With AVX2, oneDNN's channels-last gradient of a 3x3 kernel takes over twice as long, and its
+    backward pass of a strided 1x1 convolution of fewer than 8 channels is faulty."""
+    trains_with_avx2 = spec.action == "train" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return not trains_with_avx2 and spec.recipe.backbone.width >= 8
 
 
 def _fold_batch_norm(backbone: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from repro.backend.spec import Precision
 
 _FULL_SIZE_IMAGE = 800 * 1344  # pixels
+PIXELS_PER_GPU_BYTE = _FULL_SIZE_IMAGE / (4 << 30)  # eager ResNet-101 needs a third of those bytes
 _MOST_LOADER_WORKERS = 12
 
 
@@ -38,8 +39,8 @@ class Device(NamedTuple):
         """A CPU is quickest on what stays in its cache, and a GPU on all that its memory holds."""
         if not self.is_cuda:
             return _FULL_SIZE_IMAGE // 2
-        images = torch.cuda.get_device_properties(self.name).total_memory // (4 << 30)
-        return _FULL_SIZE_IMAGE * max(2, images)
+        memory = torch.cuda.get_device_properties(self.name).total_memory
+        return max(2 * _FULL_SIZE_IMAGE, int(memory * PIXELS_PER_GPU_BYTE))
 
     def autocast(self) -> torch.autocast:
         kind = torch.device(self.name).type

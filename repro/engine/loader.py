@@ -16,6 +16,7 @@ from repro.data.plan import View
 from repro.data.proposals import read_proposals
 from repro.data.split import Array
 from repro.engine.anchor_samples import ImageSamples, collate, loss_weights, padded, sample_image
+from repro.engine.pass_size import PassSize
 from repro.model.detector import Batch
 from repro.model.roi_head import Objects
 from repro.settings.recipe import Recipe
@@ -35,7 +36,7 @@ class Batches(Dataset[list[Batch]]):
     compiled: bool = False  # shapes must then be few
 
     def __post_init__(self) -> None:
-        self.pixels_per_pass = self.device.pixels_per_pass  # a loader process must not ask the GPU
+        self.pass_size = PassSize(self.recipe, self.device, training=self.training)
 
     def __getitem__(self, views: list[View]) -> list[Batch]:
         trains_rpn = self.training and self.recipe.has_rpn
@@ -60,17 +61,11 @@ class Batches(Dataset[list[Batch]]):
         return sample_image(self.recipe, view, self._placed(boxes, view))
 
     def _passes(self, views: list[View]) -> list[slice]:
-        """As many images at a time as share a canvas and fit. How a step is cut changes no loss."""
-        # The RoI head learns its divisor only during the pass, so it needs whole groups.
-        needs_groups = self.training and self.recipe.has_roi_head
-        # A user's batch norm must see the same images on every machine: one group, as one GPU's.
-        has_fixed_size = self.training and self.recipe.references
+        """As many images at a time as share a canvas and fit."""
         passes = []
         start = 0
-        for (height, width), alike in groupby(view.canvas for view in views):
-            count = self.recipe.train.images_per_loss if needs_groups or has_fixed_size else 1
-            while not has_fixed_size and 2 * count * height * width <= self.pixels_per_pass:
-                count *= 2
+        for canvas, alike in groupby(view.canvas for view in views):
+            count = self.pass_size.images(canvas)
             end = start + len(list(alike))
             passes += [slice(first, min(first + count, end)) for first in range(start, end, count)]
             start = end

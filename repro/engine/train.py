@@ -19,7 +19,7 @@ from repro.engine import sparse_route
 from repro.engine.feed import feed
 from repro.engine.loader import Batches
 from repro.model.backbone import FrozenNorm
-from repro.model.detector import Detector
+from repro.model.detector import Batch, Detector
 from repro.settings.recipe import Train
 from repro.user_code.trial import refuse_unreached
 
@@ -27,52 +27,84 @@ _NORMS = (FrozenNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm
 
 
 def train(model: Detector, batches: Batches, seed: int, start: State, step_log: StepLog) -> None:
-    settings = model.recipe.train
-    tensors = model.state_dict(keep_vars=True)
-    if model.pyramid is not None and model.roi_head is None:
-        model.pyramid_is_sparse = sparse_route.is_exact(model.pyramid, model.backbone_channels)
-    network = _network(model.train(), batches)
-    optimiser = _optimiser(model, settings)
-    restore_momentum(optimiser, tensors, start)
+    trainer = Trainer(model, batches, seed, start)
+    while not trainer.run(step_log):
+        print(f"Out of memory at step {trainer.step + 1}. Going on with smaller passes.")
 
-    steps = range(start.step, settings.steps)
-    plan = Plan(batches.source.split, model.recipe, seed)
-    order = (_views_of_this_rank(plan.groups(step)) for step in steps)
-    # A rank beyond the last group still joins the reduction: it repeats a group, with no weight.
-    group_weight = 1 / settings.groups if ranks.rank() < settings.groups else 0
 
-    step_log.clock.restart()
-    for step, passes in zip(steps, feed(batches, order, step_log.clock), strict=True):
-        if not model.training:  # it has been validated
-            model.train()
-        if model.recipe.has_users_parts:  # dropout then repeats when a run is resumed
-            torch.manual_seed(
-                np.random.SeedSequence([seed, step, ranks.rank()]).generate_state(1)[0]
-            )
+class Trainer:
+    def __init__(self, model: Detector, batches: Batches, seed: int, start: State) -> None:
+        self.model = model.train()
+        self.settings = model.recipe.train
+        self.batches = batches
+        self.seed = seed
+        self.step = self.first_step = start.step
+        if model.pyramid is not None and model.roi_head is None:
+            model.pyramid_is_sparse = sparse_route.is_exact(model.pyramid, model.backbone_channels)
+        self.network = _network(model, batches)
+        self.optimiser = _optimiser(model, self.settings)
+        self.tensors = model.state_dict(keep_vars=True)
+        restore_momentum(self.optimiser, self.tensors, start)
+
+    def run(self, step_log: StepLog) -> bool:
+        """The steps that are left. False if one must be done again, in smaller passes."""
+        plan = Plan(self.batches.source.split, self.model.recipe, self.seed)
+        steps = range(self.step, self.settings.steps)
+        order = (_views_of_this_rank(plan.groups(step)) for step in steps)
+        step_log.clock.restart()
+        for passes in feed(self.batches, order, step_log.clock):
+            try:
+                totals = self._accumulate_gradients(passes)
+            except torch.OutOfMemoryError:
+                # Other ranks may be waiting for this one's gradients already.
+                if ranks.count() > 1 or not self.batches.pass_size.shrink(len(passes[0].sizes)):
+                    raise
+                self.optimiser.zero_grad(set_to_none=not self.batches.compiled)
+                return False
+            rate = self._update()
+
+            values = torch.stack(list(totals.values())).tolist()  # the only wait for the device
+            state = partial(current_state, self.optimiser, self.tensors, self.step + 1)
+            step_log.step_done(self.step, dict(zip(totals, values, strict=True)), rate, state)
+            self.step += 1
+        return True
+
+    def _accumulate_gradients(self, passes: list[Batch]) -> dict[str, Tensor]:
+        """Returns this rank's part of the step's losses."""
+        if not self.model.training:  # it has been validated
+            self.model.train()
+        if self.model.recipe.has_users_parts:  # dropout then repeats when a run is resumed
+            [seed] = np.random.SeedSequence([self.seed, self.step, ranks.rank()]).generate_state(1)
+            torch.manual_seed(seed)
+        # A rank beyond the last group joins the reduction too: it repeats a group, with no weight.
+        groups = self.settings.groups
+        group_weight = 1 / groups if ranks.rank() < groups else 0
+
         totals: dict[str, Any] = defaultdict(float)
         for batch in passes:
             reduces_later = ranks.count() > 1 and batch is not passes[-1]
-            with network.no_sync() if reduces_later else nullcontext():
-                with batches.device.autocast():
-                    losses = {name: loss * group_weight for name, loss in network(batch).items()}
+            with self.network.no_sync() if reduces_later else nullcontext():
+                with self.batches.device.autocast():
+                    losses = self.network(batch)
+                losses = {name: loss * group_weight for name, loss in losses.items()}
                 total = torch.stack(list(losses.values())).sum()
                 (total * ranks.count()).backward()  # DDP takes the ranks' mean
             for name, loss in losses.items():
                 totals[name] += loss.detach()
+        return totals
 
-        if step == start.step:
-            refuse_unreached(model.named_parameters())
-        rate = settings.rate_at(step)
-        for group in optimiser.param_groups:
+    def _update(self) -> float:
+        """Returns the rate."""
+        if self.step == self.first_step:
+            refuse_unreached(self.model.named_parameters())
+        rate = self.settings.rate_at(self.step)
+        for group in self.optimiser.param_groups:
             group["lr"] = rate * group["rate_factor"]
-        if settings.clip_norm:
-            nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
-        optimiser.step()
-        optimiser.zero_grad(set_to_none=not batches.compiled)
-
-        values = torch.stack(list(totals.values())).tolist()  # the step's only wait for the device
-        state = partial(current_state, optimiser, tensors, step + 1)
-        step_log.step_done(step, dict(zip(totals, values, strict=True)), rate, state)
+        if self.settings.clip_norm:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_norm)
+        self.optimiser.step()
+        self.optimiser.zero_grad(set_to_none=not self.batches.compiled)
+        return rate
 
 
 def _views_of_this_rank(groups: list[list[View]]) -> list[View]:

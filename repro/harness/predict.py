@@ -79,7 +79,7 @@ class Predictor:
             proposals = place_boxes(proposals, file_size, size, flip=False)
             batch = batch._replace(proposals=padded(proposals, count)[None])
         batch = on_device(batch, self.device.name)
-        [detections] = predict_batch(self.model, self.device, batch, iter([file_size]))
+        [detections] = predict_batch(self.model, self.device, batch, [file_size])
         if not recipe.has_roi_head:  # the model gives the levels, and the only class is "object"
             return detections._replace(labels=np.zeros_like(detections.labels))
         return detections

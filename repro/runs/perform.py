@@ -61,6 +61,13 @@ def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
         return Outcome(error=str(error), exit_status=error.exit_status)
     except ReproError as error:
         return Outcome(error=str(error), exit_status=error.exit_status, lone_rank=_lone_rank())
+    except torch.OutOfMemoryError:
+        traceback.print_exc()
+        message = (
+            "The GPU has too little memory. Try --precision bf16, more GPUs, or --set "
+            f"train.images_per_loss=1 (see {folder / WORKER_OUTPUT})"
+        )
+        return Outcome(error=message, exit_status=1, lone_rank=_lone_rank())
     except Exception as error:
         traceback.print_exc()
         message = f"{type(error).__name__}: {error} (see {folder / WORKER_OUTPUT})"
