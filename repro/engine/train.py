@@ -1,5 +1,6 @@
 """Our training loop."""
 
+import sys
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
@@ -29,7 +30,7 @@ _NORMS = (FrozenNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm
 def train(model: Detector, batches: Batches, seed: int, start: State, step_log: StepLog) -> None:
     trainer = Trainer(model, batches, seed, start)
     while not trainer.run(step_log):
-        print(f"Out of memory at step {trainer.step + 1}. Going on with smaller passes.")
+        print(f"Out of memory at step {trainer.step + 1}; passes get smaller.", file=sys.stderr)
 
 
 class Trainer:

@@ -1,5 +1,9 @@
 """Convolutions, each by the route that is quickest on its device. All routes are one function."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,11 +11,19 @@ from torch import Tensor
 from repro.kernels.winograd import Conv3x3, as_map, pointwise_dilation
 
 _LARGE_MAP = 750_000  # values; on fewer, PyTorch's 3x3 kernels are the quickest
+_PLAIN = ContextVar("plain", default=False)
 
 
 def eager_on_cpu(tensor: Tensor) -> bool:
     """True where shapes may follow the data, and PyTorch's choice of kernel is worth overruling."""
     return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+@contextmanager
+def plain_convolutions() -> Iterator[None]:
+    """Without Winograd's savings, so that a count of FLOPs is the network's and not a kernel's."""
+    with _PLAIN.set(True):
+        yield
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
@@ -29,7 +41,7 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
 
 
 def _our_3x3_is_quicker(x: Tensor, weight: Tensor, stride: int) -> bool:
-    if x.numel() < _LARGE_MAP:
+    if x.numel() < _LARGE_MAP or _PLAIN.get():
         return False
     if stride > 1:  # only the kernel's gradient gains
         return weight.requires_grad
