@@ -105,4 +105,5 @@ if __name__ == "__main__":
     pretend_there_is_a_gpu()
     catalog = Catalog.load("paper", profile)
     rows = rows or [name for name, row in catalog.rows.items() if not row.same_as]
+    rows = [row for row in rows if catalog.recipe(row).backbone.depth != 101]  # only more blocks
     print(json.dumps({row: rehearse(catalog.recipe(row), precision, Path()) for row in rows}))

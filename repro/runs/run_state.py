@@ -73,7 +73,8 @@ def _state_of(folder: Path, job: slurm.QueuedJob | None) -> RunState:
     else:
         state = "stopped" if has_begun(folder) else "not started"
 
-    scores, scored_at = {}, None
+    scores: dict[str, Any] = {}
+    scored_at = None
     if state == "finished" and record and record.summary:
         scores, scored_at = dict(record.summary.scores), spec.recipe.train.steps
     elif validations := read_log(folder, VALIDATION):
