@@ -49,12 +49,8 @@ def test_the_page_holds_everything_and_needs_nothing(command, launched, tmp_path
     assert [
         sum(source.startswith(f"data:image/{kind}") for source in shown.sources)
         for kind in ("png", "jpeg")
-    ] == [8, 4]
-    assert shown.rows[1:10] == ["published", "absent", "absent"] * 2 + [
-        "published",
-        "measured",
-        "measured",
-    ]
+    ] == [11, 2]
+    assert shown.rows[1:4] == ["published", "measured", "measured"]
     expected = [
         f"{result.json[0]['AR1000']:.1f}",
         "Not known",
@@ -68,7 +64,7 @@ def test_the_page_holds_everything_and_needs_nothing(command, launched, tmp_path
         for words in [*expected, "fpn-repro reproduce rpn", "mmdet 3.3.0"]
         if words not in shown.text
     ] == []
-    assert len(list(tmp_path.glob("out/report/*/table1*.p??"))) == 8
+    assert len(list(tmp_path.glob("out/report/*/table1*.p??"))) == 14
 
 
 def test_runs_from_elsewhere_merge_and_other_set_ups_do_not(

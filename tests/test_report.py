@@ -6,6 +6,7 @@ import pytest
 from repro.metrics.summary import Summary
 from repro.report.comparison import Cell, Comparison, Line, StoredRun
 from repro.report.grid import Grid, csv_text
+from repro.report.latex import latex
 from repro.runs.record import Record, Setup
 
 
@@ -59,9 +60,9 @@ def test_users_text_stays_text(capsys):
     assert capsys.readouterr().out.count(text) == 3
     assert grid.markdown().count(r"=a\|b\_\[bold\]\<i\>\\input{x}%") == 3
     assert (
-        grid.latex().count(
-            r"=a\textbar{}b\_{[}bold{]}\textless{}i\textgreater{}\textbackslash{}input\{x\}\%"
-        )
+        latex(grid, "name")
+        .replace(r"\allowbreak{}", "")
+        .count(r"=a\textbar{}b\_{[}bold{]}\textless{}i\textgreater{}\textbackslash{}input\{x\}\%")
         == 3
     )
     assert list(csv.reader(csv_text(["name", "gap"], [[text, -1.5]]).splitlines()))[1] == [

@@ -47,14 +47,16 @@ def test_table_1_in_real_processes_from_a_folder_with_an_awkward_name(tmp_path):
     assert all(
         word in finished.stderr for word in ("Profile smoke", "on two CPU cores", "--profile full")
     )
+    recalls = "recall-by-iou", "recall-by-count", "recall-by-size"
     plots = {
         f"table1-{name}.{kind}"
-        for name in ("scores", "losses", "recall-by-iou", "recall-by-count")
+        for name in ("scores", "losses", "curves", "levels", *recalls)
         for kind in ("png", "pdf")
     }
     assert {file.name for file in tmp_path.glob("out/*.*")} == {
         "table1.md",
         "table1.csv",
+        "table1-claims.csv",
         "table1.tex",
         "report.html",
     } | plots
@@ -82,7 +84,7 @@ def test_finished_runs_are_reused_and_tables_gather_earlier_rows(
 
     assert command(SMOKE, "--impl repro --json").json == first
     table = command(SMOKE, "--impl repro --rows a --set roi.samples=3").out
-    assert (len(launched), table.count("not run")) == (6, 6)  # MMDetection's
+    assert (len(launched), table.count("not run")) == (6, 0)
     assert all(f"{run['AR1000']:.1f}" in table for run in first)
     assert "on generated scenes" in table
     command(SMOKE, "--impl repro --rows a --set train.rate=0.001")
@@ -97,10 +99,10 @@ def test_runs_of_other_code_share_no_table_unless_asked(
     pretend_the_code_was_edited(monkeypatch)
 
     shown = command(SMOKE, "--impl repro --rows a").out
-    assert (shown.count("not run"), "1 runs of other code" in shown) == (11, True)
+    assert ("(c) FPN" in shown, "1 runs of other code" in shown) == (False, True)
     assert command(SMOKE, "--impl repro --rows a --resume", old).status == 2
     shown = command(SMOKE, "--impl repro --rows c --resume", old).out
-    assert (shown.count("not run"), "taken by --resume" in shown, len(launched)) == (10, True, 2)
+    assert ("(a) baseline" in shown, "taken by --resume" in shown, len(launched)) == (True, True, 2)
     assert f"--resume {old}" in command(SMOKE, "--impl repro --rows c").err
     assert len(launched) == 3
 
@@ -191,7 +193,8 @@ def test_detection_rows_share_the_runs_that_they_depend_on(command, launched, no
     ours = [spec for spec in launched if spec.impl == "repro"]
     assert len(ours) == len(launched) / 2 == 4 + 4 + 9  # RPNs, their proposals, detectors
     assert len({spec.proposals for spec in ours if spec.recipe.task == "fast"}) == 4
-    assert "not run" in (tmp_path / "out/table5.md").read_text()
+    assert "ResNet-101" not in (tmp_path / "out/table5.md").read_text()
+    assert "not run" in (tmp_path / "out/table5.csv").read_text()
 
     for impl in ("repro", "mmdet"):
         unshared, rpn, shared = (

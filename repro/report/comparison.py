@@ -18,6 +18,8 @@ from repro.settings.changes import Values, model_changes
 
 PROPOSAL_METRICS = ("AR100", "AR1000", "AR1000s", "AR1000m", "AR1000l")
 DETECTION_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+OURS = "repro"  # the implementation that the others are set beside
+NOT_RUN = "not run"
 SHORTFALL_ALLOWED = 1.0  # points below a published number that still count as reproduced
 _MARGIN = 2.0  # points within which two implementations agree
 _MARGIN_ON_COCO = 0.5
@@ -39,7 +41,13 @@ class Cell:
 
     runs: dict[int, StoredRun] = field(default_factory=dict)  # by seed
     remarks: list[str] = field(default_factory=list)
-    absence: str = "not run"  # what to say if there are no runs: also "failed" or "ours only"
+    absence: str = NOT_RUN  # what to say if there are no runs: also "failed" or "ours only"
+    code: str = ""  # that its runs count as
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether it has more to say than that it was not run."""
+        return bool(self.runs) or self.absence != NOT_RUN
 
     @property
     def summaries(self) -> dict[int, Summary]:
@@ -61,6 +69,9 @@ class Line:
     cells: dict[str, Cell]  # by implementation
     changes: Values = field(default_factory=dict)  # where a built-in row is not as it comes
     comparable: bool = False  # with published numbers: the whole unchanged recipe, on all of COCO
+    plain_title: str = ""  # without the changes that leave the architecture as it is
+    has_papers_architecture: bool = True  # which the paper's claims are about
+    against: str | None = None  # the row that a row of the user's is judged against
 
     @property
     def is_the_papers(self) -> bool:
@@ -97,6 +108,20 @@ class Comparison:
         return "AR1000" if self.proposals else "AP"
 
     @property
+    def implementations(self) -> list[str]:
+        return list(dict.fromkeys(impl for line in self.lines for impl in line.cells))
+
+    @property
+    def records(self) -> list[Record]:
+        return [run.record for line in self.lines for run in line.runs]
+
+    @property
+    def images_seen(self) -> int:
+        """In training, by the longest of its runs."""
+        schedules = [record.settings["train"] for record in self.records]
+        return max((train["steps"] * train["batch"] for train in schedules), default=0)
+
+    @property
     def contents(self) -> Hashable:
         """Equal for comparisons that show the same."""
         runs = [(line.row, line.title, run.folder) for line in self.lines for run in line.runs]
@@ -106,13 +131,20 @@ class Comparison:
         """A row's name within its table: `c` for `1c`."""
         return row.removeprefix(str(self.table)) if isinstance(self.table, int) else row
 
+    def label(self, line: Line) -> str:
+        """Such as `(c) FPN`."""
+        return f"({self.short(line.row)}) {line.plain_title}".rstrip()
+
     def published(self, line: Line) -> Published | None:
         """A recipe is set only beside results of that recipe."""
-        return _published().get((self.setup.base_recipe, line.row)) if line.is_the_papers else None
+        published = published_rows().get((self.setup.base_recipe, line.row))
+        return published if line.is_the_papers else None
 
     def agreement(self, line: Line, other: str) -> Agreement | None:
         """Of ours with `other`, over the seeds that both ran: those start from the same weights."""
-        cells = line.cells["repro"], line.cells[other]
+        if other == OURS or OURS not in line.cells:
+            return None
+        cells = line.cells[OURS], line.cells[other]
         our_scores, their_scores = (cell.values(self.headline) for cell in cells)
         seeds = [seed for seed in our_scores if seed in their_scores]
         if not seeds:
@@ -133,8 +165,7 @@ class Comparison:
         return judge(difference, line.margin, learned)
 
     def differs(self) -> bool:
-        others = [(line, impl) for line in self.lines for impl in line.cells if impl != "repro"]
-        agreements = [self.agreement(line, impl) for line, impl in others]
+        agreements = [self.agreement(line, impl) for line in self.lines for impl in line.cells]
         return any(agreement and agreement.verdict == "DIFFERS" for agreement in agreements)
 
     def gap_to_published(self, line: Line, impl: str) -> float | None:
@@ -151,7 +182,7 @@ class Comparison:
 
 
 @cache
-def _published() -> dict[tuple[str, str], Published]:
+def published_rows() -> dict[tuple[str, str], Published]:
     """By recipe and row."""
     numbers: dict[tuple[str, str], Published] = {}
     with (RESOURCES / "results" / "published.csv").open(encoding="utf-8", newline="") as file:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from repro.backend.run_files import RECORD
 from repro.errors import InputError, UnsupportedError, listing
 from repro.report.comparison import Cell, Comparison, Line, StoredRun
-from repro.runs.implementations import IMPLEMENTATIONS
+from repro.runs.implementations import IMPLEMENTATIONS, implementation
 from repro.runs.record import Place, read_record
 from repro.settings.catalog import built_in_rows
-from repro.settings.changes import flattened, model_changes
+from repro.settings.changes import differences, flattened, model_changes
 from repro.settings.recipe import Recipe
 
 # With other values for these a row is another architecture, and its title would mislead.
@@ -20,6 +20,7 @@ _ARCHITECTURE = {
     "pyramid.enabled",
     "pyramid.lateral",
     "pyramid.top_down",
+    "pyramid.module",
     "rpn.levels",
     "roi.levels",
 }
@@ -45,9 +46,14 @@ def stored_runs(folder: Path) -> tuple[list[StoredRun], list[str]]:
         except InputError as error:
             unreadable.append(str(error))
             continue
-        if record and record.action == "train" and record.impl in IMPLEMENTATIONS:
+        if record and record.action == "train" and _is_scored(record.impl):
             runs.append(StoredRun(record, file.parent))
     return sorted(runs, key=lambda run: run.record.ended), unreadable
+
+
+def _is_scored(impl: str) -> bool:
+    """Whether it is built in, or is a user's FILE.py:Class."""
+    return impl in IMPLEMENTATIONS or ":" in impl
 
 
 def comparisons(runs: list[StoredRun], asked: Collection[Place] = ()) -> list[Comparison]:
@@ -96,26 +102,39 @@ def _comparison(entries: list[_Entry], runs_elsewhere: int, was_asked_for: bool)
     for entry in entries:
         by_row[entry.place.row].append(entry)
 
+    named = {impl for entry in entries for impl in (entry.impl, *entry.place.absences)}
+    impls = [impl for impl in IMPLEMENTATIONS if impl in named]
+    impls += sorted(named - set(impls))
+
     built_in = {name: row for name, row in built_in_rows().items() if row.table == table}
     lines = []
     for name in dict.fromkeys([*built_in, *sorted(by_row)]):
         if name in by_row:
-            lines.append(_line(by_row[name]))
+            lines.append(_line(by_row[name], impls))
         elif not model_changes(setup.changes):  # or it would not be the row that its title says
-            cells = {impl: Cell() for impl in IMPLEMENTATIONS}
+            cells = {impl: Cell() for impl in impls}
             lines.append(Line(name, built_in[name].title, cells))
     proposals = first.run.record.settings["task"] == "rpn"
     return Comparison(table, proposals, setup, lines, runs_elsewhere, was_asked_for)
 
 
-def _line(entries: list[_Entry]) -> Line:
+def _line(entries: list[_Entry], impls: list[str]) -> Line:
     place = entries[0].place
-    recipe = Recipe.model_validate(entries[0].run.record.settings)
     cells = {
-        impl: _cell([entry for entry in entries if entry.impl == impl], impl, recipe)
-        for impl in IMPLEMENTATIONS
+        impl: _cell([entry for entry in entries if entry.impl == impl], place.absences.get(impl))
+        for impl in impls
     }
-    return Line(place.row, _title(place), cells, place.changes, place.comparable)
+    title, is_intact = _title(place), _has_papers_architecture(place)
+    return Line(
+        place.row,
+        title,
+        cells,
+        place.changes,
+        place.comparable,
+        plain_title=place.title if is_intact else title,
+        has_papers_architecture=is_intact,
+        against=place.against,
+    )
 
 
 def _title(place: Place) -> str:
@@ -123,24 +142,45 @@ def _title(place: Place) -> str:
     if not changes:
         return place.title
     described = listing([f"{name}={value}" for name, value in changes.items()], most=3)
+    return f"changed: {described}" if _is_redefined(place) else f"{place.title}, with {described}"
+
+
+def _is_redefined(place: Place) -> bool:
+    """Whether a setting was changed that makes a built-in row what it is."""
+    changed = model_changes(place.changes).keys()
+    if not changed:
+        return False
     defining = _ARCHITECTURE | flattened(built_in_rows()[place.row].settings).keys()
-    return (
-        f"changed: {described}" if changes.keys() & defining else f"{place.title}, with {described}"
-    )
+    return bool(changed & defining)
 
 
-def _cell(entries: list[_Entry], impl: str, recipe: Recipe) -> Cell:
-    try:
-        caveat = IMPLEMENTATIONS[impl].caveat(recipe)
-    except UnsupportedError:
-        return Cell(absence="ours only")
+def _has_papers_architecture(place: Place) -> bool:
+    """Changes that all rows share leave their comparison standing, as does a row's own training."""
+    of_this_row = differences(model_changes(place.changes), place.setup.changes)
+    return not _is_redefined(place) and all(name.startswith("train.") for name in of_this_row)
+
+
+def _cell(entries: list[_Entry], why_absent: str | None) -> Cell:
+    """`entries` are those of one implementation."""
+    if not entries and why_absent:
+        return Cell(remarks=[why_absent], absence="ours only")
+    if not entries:
+        return Cell()
     runs: dict[int, StoredRun] = {}
     for entry in entries:
         if entry.run.record.summary:
             runs.setdefault(entry.run.record.seed, entry.run)  # a copy of a run counts once
     failed = sorted({entry.run.record.seed for entry in entries} - runs.keys())
-    remarks = [remark for remark in (caveat, *_remarks(entries, failed)) if remark]
-    return Cell(dict(sorted(runs.items())), remarks, "failed" if failed else "not run")
+    remarks = [remark for remark in (_caveat(entries[0]), *_remarks(entries, failed)) if remark]
+    return Cell(dict(sorted(runs.items())), remarks, "failed", entries[0].place.code)
+
+
+def _caveat(entry: _Entry) -> str:
+    recipe = Recipe.model_validate(entry.run.record.settings)
+    try:
+        return implementation(entry.impl).caveat(recipe)
+    except UnsupportedError:  # an earlier version ran it
+        return ""
 
 
 def _remarks(entries: list[_Entry], failed: list[int]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A table for the terminal and as Markdown, LaTeX and CSV. Users' text stays text in each."""
+"""A table for the terminal and as Markdown and CSV. Users' text stays text in each."""
 
 import csv
 import io
@@ -11,24 +11,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    **{
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "±": r"$\pm$",
-    },
-    **{
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "[": "{[}",
-        "]": "{]}",
-        "\n": " ",
-    },
-}
 
 
 class Grid(NamedTuple):
@@ -67,31 +49,15 @@ class Grid(NamedTuple):
         notes = [f"- {_markdown(note)}" for note in self.notes]
         return "\n".join([f"# {_markdown(self.title)}", "", *body, "", *notes]) + "\n"
 
-    def latex(self) -> str:
-        def line(cells: Iterable[str]) -> str:
-            return " & ".join(map(_latex, cells)) + r" \\"
 
-        columns = "".join(
-            "r" if column in self.numbers else "l" for column in range(len(self.header))
-        )
-        body = "\n\\midrule\n".join(
-            "\n".join(map(line, section)) for section in [[self.header], *self.sections]
-        )
-        caption = _latex(" ".join([f"{self.title}.", *self.notes]))
-        parts = [
-            "% Needs the booktabs package.",
-            r"\begin{table*}",
-            r"\centering\small",
-            rf"\caption{{{caption}}}",
-        ]
-        parts += [
-            rf"\begin{{tabular}}{{{columns}}}",
-            r"\toprule",
-            body,
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-        return "\n".join([*parts, r"\end{table*}"]) + "\n"
+class Grids(NamedTuple):
+    """Tables that are shown one below the other."""
+
+    grids: Sequence[Grid]
+
+    def show(self) -> None:
+        for grid in self.grids:
+            grid.show()
 
 
 def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
@@ -117,10 +83,6 @@ def spread(values: Collection[float], signed: bool = False) -> str:
 
 def _markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.splitlines()))
-
-
-def _latex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
 
 
 def _spreadsheet(value: object) -> object:

@@ -19,18 +19,21 @@ from repro.data.split import Detections
 from repro.errors import InputError
 from repro.files import write_text
 from repro.report import answers, gather
-from repro.report.comparison import Comparison, Line
+from repro.report.claim_tables import claim_grids
+from repro.report.claims import judgements
+from repro.report.comparison import Comparison
 from repro.report.finding import SUFFIX, Finding, read_finding
+from repro.report.ladder import draw_ladder, find_ladders, ladder_grid, write_ladder
 from repro.report.pictures import against_truth
 from repro.report.plots import draw_plots, write_plots
 from repro.report.style import png_bytes
 from repro.report.tables import as_grid, write_tables
-from repro.runs.implementations import IMPLEMENTATIONS
+from repro.runs.implementations import title_of
 from repro.runs.progress import messages
 from repro.runs.record import validation_split
 
 PAGE = "report.html"
-_SAMPLES = 3
+_SAMPLES = 2  # images, each shown under every row
 _TOPICS = {"parity": "Parity", "throughput": "Speed", "anchors": "Anchors"}
 
 
@@ -52,12 +55,16 @@ def write_report(folder: Path, plotted: Mapping[Hashable, list[Path]] | None = N
     for reason in unreadable:
         messages.print(f"Left out: {reason}")
     tables = gather.comparisons(runs)
+    tables.sort(key=lambda table: (table.setup.data, table.name, table.images_seen))
     if not tables and not findings:
         raise InputError(
             f"{folder} holds no run. Give the --out folder of an earlier command, such as outputs."
         )
+    ladders = find_ladders(tables)
     if plotted is None:
         plotted = _write_files(tables, folder / "report")
+        for number, rungs in enumerate(ladders, start=1):
+            write_ladder(rungs, folder / "report" / f"ladder-{number}")
 
     lines = answers.distinct_lines(tables)
     environment = jinja2.Environment(
@@ -69,6 +76,7 @@ def write_report(folder: Path, plotted: Mapping[Hashable, list[Path]] | None = N
     environment.filters["command"] = lambda words: shlex.join(["fpn-repro", *words])
     page = environment.get_template("page.html").render(
         answers={
+            "Do the paper's claims hold?": list(answers.claims(tables)),
             "Do the two implementations agree?": [
                 *answers.agreement(lines),
                 *_answers(findings, "parity"),
@@ -76,9 +84,10 @@ def write_report(folder: Path, plotted: Mapping[Hashable, list[Path]] | None = N
             "How far are they from the paper?": list(answers.distance(lines)),
             "How fast is each?": _answers(findings, "throughput"),
         },
+        ladders=[_ladder(rungs) for rungs in ladders],
         tables=[_table(table, _plots(table, plotted)) for table in tables],
         topics={title: _findings_on(topic, findings) for topic, title in _TOPICS.items()},
-        several_setups=len({_setup_name(table) for table in tables}) > 1,
+        several_setups=len({table.name for table in tables}) < len(tables),
         departures={name: why for table in tables for name, why in table.setup.departures.items()},
         runs=list({run.record.name: run.record for run in runs}.values()),
         unreadable=unreadable,
@@ -112,17 +121,28 @@ def _plots(comparison: Comparison, plotted: Mapping[Hashable, list[Path]]) -> di
 
 
 def _table(comparison: Comparison, plots: dict[str, bytes]) -> dict[str, Any]:
+    pictures = [Picture(name.replace("-", " "), _uri(png, "png")) for name, png in plots.items()]
+    forest = [picture for picture in pictures if picture.caption.endswith("claims")]
     return {
         "grid": as_grid(comparison),
         "setup": _setup_name(comparison),
-        "plots": [Picture(name.replace("-", " "), _uri(png, "png")) for name, png in plots.items()],
+        "forest": forest,
+        "claims": list(claim_grids(comparison, judgements(comparison)).values()),
+        "plots": [picture for picture in pictures if picture not in forest],
         "samples": _samples(comparison),
     }
 
 
+def _ladder(rungs: list[Comparison]) -> dict[str, Any]:
+    figure = draw_ladder(rungs)
+    plots = [Picture("ladder", _uri(png_bytes(figure), "png"))] if figure else []
+    return {"grid": ladder_grid(rungs), "plots": plots}
+
+
 def _setup_name(comparison: Comparison) -> str:
     setup = comparison.setup
-    return ", ".join([setup.recipe, setup.profile, setup.data, setup.precision])
+    budget = f"{comparison.images_seen:,} images"
+    return ", ".join([setup.recipe, setup.profile, setup.data, setup.precision, budget])
 
 
 def _findings_on(topic: str, findings: dict[Path, Finding]) -> list[tuple[Finding, list[Picture]]]:
@@ -136,27 +156,24 @@ def _stored_plots(finding: Finding, folder: Path) -> list[Picture]:
     return [Picture(file.stem, _uri(file.read_bytes(), "png")) for file in present]
 
 
-def _samples(comparison: Comparison) -> list[Picture]:
-    """The boxes of the table's best row on a few images, if those are still where they were."""
-
-    def best_score(line: Line) -> float:
-        return max(cell.mean(comparison.headline) or -1 for cell in line.cells.values())
-
-    line = max(comparison.lines, key=best_score)
-    pictures = []
-    for impl, cell in line.cells.items():
-        if not cell.runs:
+def _samples(comparison: Comparison) -> list[list[Picture]]:
+    """For each of a few images, every row's boxes on it, if the files are still where they were."""
+    by_image: dict[int, list[Picture]] = {}
+    for line in comparison.lines:
+        impl = next((impl for impl, cell in line.cells.items() if cell.runs), None)
+        if impl is None:
             continue
-        folder = cell.runs[min(cell.runs)].folder
-        caption = f"Row {comparison.short(line.row)}, {IMPLEMENTATIONS[impl].title}"
+        runs = line.cells[impl].runs
+        folder = runs[min(runs)].folder
+        caption = f"{comparison.label(line)}, {title_of(impl)}"
         with suppress(OSError, InputError):
             truth = validation_split(folder)
             detections = Detections.load(folder / PREDICTIONS)
             for image in np.unique(truth.images)[:_SAMPLES].tolist():
                 pixels = read_image(truth.files[image], truth.size_of(image))
                 drawn = against_truth(pixels, truth, image, detections, comparison.proposals)
-                pictures.append(Picture(caption, _jpeg(drawn)))
-    return pictures
+                by_image.setdefault(image, []).append(Picture(caption, _jpeg(drawn)))
+    return list(by_image.values())
 
 
 def _jpeg(picture: Image.Image) -> str:

@@ -1,26 +1,27 @@
-"""A comparison as plots. Colour tells rows apart and line style tells implementations apart."""
+"""All of a comparison's plots, and those that show its final scores."""
 
-import textwrap
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
-import seaborn as sns
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from repro.metrics.recall import IOU_THRESHOLDS, PROPOSAL_COUNTS
+from repro.report import conditions, size_plots, training_plots
+from repro.report.claim_plots import forest
+from repro.report.claims import judgements
 from repro.report.comparison import Comparison
-from repro.report.style import panels as new_panels
-from repro.report.style import plain_log_axis, save, styled
-from repro.report.tables import title
-from repro.runs.implementations import IMPLEMENTATIONS
-from repro.runs.record import Record, read_log
+from repro.report.pictures import COLOURS
+from repro.report.series import Series, add_legend, all_series
+from repro.report.style import cycled, heading, legend_below, panels, plain_log_axis, save, styled
 
-_IMPLEMENTATIONS = [known.title for known in IMPLEMENTATIONS.values()]
-_LOSS_POINTS = 60  # per curve, each the mean of its steps
+_BANDS = "Lines are means over the seeds, and bands go from the lowest seed to the highest."
+_WITHOUT_BANDS = {
+    "scores": "Bars are means over the seeds, with their standard deviation.",
+    "levels": "Which level's proposals find the objects of each size, as the mean over the seeds.",
+}
 
 
 def write_plots(comparison: Comparison, folder: Path) -> list[Path]:
@@ -34,137 +35,85 @@ def write_plots(comparison: Comparison, folder: Path) -> list[Path]:
 
 
 def draw_plots(comparison: Comparison) -> dict[str, Figure]:
-    if not any(_runs(comparison)):
+    """Those that the stored runs have the data for, by the end of their file's name."""
+    drawn = all_series(comparison)
+    if not drawn:
         return {}
-    recall_steps = np.linspace(0, 100, 101).tolist()
     with styled():
-        figures = {"scores": _scores(comparison), "losses": _losses(comparison)}
-        if comparison.proposals:
-            figures["recall-by-iou"] = _curves(
-                comparison,
-                "IoU",
-                IOU_THRESHOLDS.tolist(),
-                {"recall_by_iou": "recall of 1000 proposals"},
-            )
-            figures["recall-by-count"] = _curves(
-                comparison,
-                "proposals per image",
-                PROPOSAL_COUNTS,
-                {"recall_by_count": "AR"},
-                log=True,
-            )
-        else:
-            panels = {
-                "precision_at_50": "precision at IoU 0.5",
-                "precision_at_75": "precision at IoU 0.75",
-            }
-            figures["precision-recall"] = _curves(comparison, "recall", recall_steps, panels)
-        for figure in figures.values():
-            figure.suptitle(f"{title(comparison)}, measured")
+        candidates = {
+            "scores": _scores(comparison, drawn),
+            "curves": training_plots.score_and_loss(comparison, drawn),
+            **(_of_proposals(drawn) if comparison.proposals else _of_detections(drawn)),
+            "losses": training_plots.losses(drawn),
+        }
+        figures = {name: figure for name, figure in candidates.items() if figure}
+        title = f"{conditions.title(comparison)}, measured"
+        for name, figure in figures.items():
+            heading(figure, title, _WITHOUT_BANDS.get(name, _BANDS))
+        if judged := judgements(comparison):
+            figures["claims"] = forest(comparison, judged)
     return figures
 
 
-def _runs(comparison: Comparison) -> Iterator[tuple[dict[str, Any], Record, Path]]:
-    for line in comparison.lines:
-        row = (
-            f"({comparison.short(line.row)}) {line.title}"
-            if isinstance(comparison.table, int)
-            else line.title
-        )
-        for impl, cell in line.cells.items():
-            for record, folder in cell.runs.values():
-                yield (
-                    {"row": row or line.row, "implementation": IMPLEMENTATIONS[impl].title},
-                    record,
-                    folder,
-                )
+def _of_proposals(drawn: Sequence[Series]) -> dict[str, Figure | None]:
+    recall = {"recall_by_iou": "recall of 1000 proposals"}
+    by_count = _curves(drawn, "proposals per image", PROPOSAL_COUNTS, {"recall_by_count": "AR"})
+    [axes] = by_count.axes
+    plain_log_axis(axes, "x")
+    axes.set_xticks(PROPOSAL_COUNTS, map(str, PROPOSAL_COUNTS))
+    return {
+        "recall-by-iou": _curves(drawn, "IoU", IOU_THRESHOLDS.tolist(), recall),
+        "recall-by-count": by_count,
+        "recall-by-size": size_plots.recall_by_size(drawn),
+        "levels": size_plots.recall_by_level(drawn),
+    }
 
 
-def _scores(comparison: Comparison) -> Figure:
-    metrics = comparison.metrics[:2]
-    frame = pd.DataFrame(
-        labels | record.summary.scores for labels, record, _ in _runs(comparison) if record.summary
-    )
-    figure, panels = new_panels(2, 2, (5.5, 1.3 + 0.5 * frame["row"].nunique()))
-    for metric, axes in zip(metrics, panels, strict=True):
-        options = {
-            "hue": "implementation",
-            "hue_order": _IMPLEMENTATIONS,
-            "legend": axes is panels[-1],
-        }
-        sns.barplot(
-            frame.astype({metric: float}), x=metric, y="row", errorbar="sd", ax=axes, **options
-        )
-        for bar in (bar for bars in axes.containers for bar in bars):
+def _of_detections(drawn: Sequence[Series]) -> dict[str, Figure | None]:
+    precisions = {
+        "precision_at_50": "precision at IoU 0.5",
+        "precision_at_75": "precision at IoU 0.75",
+    }
+    recall_steps = np.linspace(0, 100, 101).tolist()
+    return {"precision-recall": _curves(drawn, "recall", recall_steps, precisions)}
+
+
+def _scores(comparison: Comparison, drawn: Sequence[Series]) -> Figure:
+    rows = list(dict.fromkeys(series.row for series in drawn))
+    sources = list(dict.fromkeys(series.source for series in drawn))
+    thickness = 0.8 / len(sources)
+    figure, all_axes = panels(2, 2, (5.5, 1.3 + 0.25 * len(rows) * max(2, len(sources))))
+    for metric, axes in zip(comparison.metrics[:2], all_axes, strict=True):
+        for series in drawn:
+            if not (scores := list(series.cell.values(metric).values())):
+                continue
+            number = sources.index(series.source)
+            colour = cycled(COLOURS, number)
+            y = rows.index(series.row) - 0.4 + (number + 0.5) * thickness
+            mean = statistics.fmean(scores)
+            deviation = statistics.stdev(scores) if len(scores) > 1 else None
+            axes.barh(y, mean, thickness, xerr=deviation, color=colour)
             # In a column beside the panel, where no short bar or error bar hides the number.
-            place = {
-                "transform": axes.get_yaxis_transform(),
-                "va": "center",
-                "color": bar.get_facecolor(),
-            }
-            axes.text(1.02, bar.get_center()[1], f"{bar.get_width():.1f}", **place)
-        axes.set(ylabel=None)
-    panels[-1].tick_params(labelleft=False)
-    _legend_beside(panels[-1], gap=0.12)
+            beside = axes.get_yaxis_transform()
+            axes.text(1.02, y, f"{mean:.1f}", transform=beside, va="center", color=colour)
+        axes.set_yticks(range(len(rows)), rows)
+        axes.set(xlabel=metric, ylim=(len(rows) - 0.5, -0.5))
+        axes.grid(visible=False, axis="y")
+    all_axes[-1].tick_params(labelleft=False)
+    patches = [Patch(color=cycled(COLOURS, number)) for number in range(len(sources))]
+    legend_below(figure, list(zip(sources, patches, strict=True)))
     return figure
 
 
 def _curves(
-    comparison: Comparison,
-    x: str,
-    steps: Sequence[float],
-    curves: dict[str, str],
-    log: bool = False,
+    drawn: Sequence[Series], x_label: str, steps: Sequence[float], y_labels: dict[str, str]
 ) -> Figure:
-    figure, panels = new_panels(len(curves), 2, (6, 4.2))
-    for (curve, y), axes in zip(curves.items(), panels, strict=True):
-        points = [
-            labels | {x: step, y: value}
-            for labels, record, _ in _runs(comparison)
-            if record.summary
-            for step, value in zip(
-                steps, record.summary.curves[curve], strict=False
-            )  # none without objects
-        ]
-        if points:
-            options = {"hue": "row", "style": "implementation", "legend": axes is panels[-1]}
-            sns.lineplot(
-                pd.DataFrame(points),
-                x=x,
-                y=y,
-                style_order=_IMPLEMENTATIONS,
-                errorbar=None,
-                ax=axes,
-                **options,
-            )
-        if log:
-            plain_log_axis(axes, "x")
-            axes.set_xticks(steps, [str(step) for step in steps])
-        axes.set_ylim(bottom=0)
-    _legend_beside(panels[-1])
+    """A panel for each of the summaries' curves that `y_labels` names."""
+    figure, all_axes = panels(len(y_labels), 2, (5.5, 4.6))
+    for (name, y_label), axes in zip(y_labels.items(), all_axes, strict=True):
+        for series in drawn:
+            stored = [summary.curves[name] for summary in series.cell.summaries.values()]
+            series.draw(axes, [(steps, curve) for curve in stored if curve])  # empty: no objects
+        axes.set(xlabel=x_label, ylabel=y_label, ylim=(0, None))
+    add_legend(figure, drawn)
     return figure
-
-
-def _losses(comparison: Comparison) -> Figure:
-    points: dict[str, list[dict[str, Any]]] = {}
-    for labels, _, folder in _runs(comparison):
-        totals = np.array(
-            [(entry["step"], sum(entry["losses"].values())) for entry in read_log(folder)]
-        )
-        stretches = np.array_split(totals, min(_LOSS_POINTS, len(totals))) if len(totals) else []
-        for step, loss in (stretch.mean(axis=0) for stretch in stretches):
-            points.setdefault(labels["row"], []).append(labels | {"step": step, "loss": loss})
-    figure, panels = new_panels(max(len(points), 1), 3, (4, 3))
-    for (row, curve), axes in zip(points.items(), panels, strict=False):
-        options = {"hue": "implementation", "style": "implementation", "legend": axes is panels[0]}
-        orders = {"hue_order": _IMPLEMENTATIONS, "style_order": _IMPLEMENTATIONS}
-        sns.lineplot(
-            pd.DataFrame(curve), x="step", y="loss", errorbar=None, ax=axes, **options, **orders
-        )
-        axes.set(title=textwrap.fill(row, 36), ylim=(0, None))
-    return figure
-
-
-def _legend_beside(axes: Axes, gap: float = 0) -> None:
-    if axes.get_legend():
-        sns.move_legend(axes, "upper left", bbox_to_anchor=(1 + gap, 1), frameon=False)

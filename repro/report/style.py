@@ -1,12 +1,15 @@
 """The look that all plots share."""
 
 import io
+import textwrap
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 from warnings import catch_warnings, filterwarnings
 
 import matplotlib as mpl
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
@@ -24,7 +27,9 @@ _STYLE: Any = {
     "legend.frameon": False,
     "text.parse_math": False,  # a class may be called $a$
     "font.family": "DejaVu Sans",
+    "pdf.fonttype": 42,  # TrueType. Publishers reject the default, Type 3
 }
+_CHARACTERS_PER_INCH = 11  # of a heading
 
 
 def styled() -> AbstractContextManager[None]:
@@ -39,6 +44,20 @@ def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure,
         figsize=(max(8.5, size[0] * columns), size[1] * rows + 0.5), layout="compressed"
     )
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def heading(figure: Figure, *lines: str) -> None:
+    width = int(_CHARACTERS_PER_INCH * figure.get_figwidth())
+    figure.suptitle("\n".join(textwrap.fill(line, width) for line in lines), fontsize=11)
+
+
+def legend_below(figure: Figure, entries: Sequence[tuple[str, Artist]], columns: int = 3) -> None:
+    labels, handles = zip(*entries, strict=True)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+
+
+def cycled[Choice](choices: Sequence[Choice], number: int) -> Choice:
+    return choices[number % len(choices)]
 
 
 def png_bytes(figure: Figure) -> bytes:

@@ -2,36 +2,26 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from repro.errors import listing
 from repro.files import write_text
-from repro.report.comparison import SHORTFALL_ALLOWED, Comparison, Line
-from repro.report.grid import Grid, csv_text, spread
-from repro.runs.implementations import implementation
-from repro.settings.changes import differences
+from repro.report import claim_tables, conditions
+from repro.report.claims import judgements
+from repro.report.comparison import SHORTFALL_ALLOWED, Cell, Comparison, Line
+from repro.report.conditions import title
+from repro.report.grid import Grid, Grids, csv_text, spread
+from repro.report.latex import latex
+from repro.runs.implementations import title_of
 
 _PUBLISHED = "published, on COCO"
-_TITLES = {
-    1: "Table 1: RPN proposals",
-    2: "Table 2: Fast R-CNN on fixed proposals",
-    3: "Table 3: Faster R-CNN",
-    5: "Table 5: sharing features",
-    "joint": "Joint training",
-    "rpn-ablations": "Further RPN ablations",
-    "detection-ablations": "Further detector ablations",
-}
-
-
-def title(comparison: Comparison) -> str:
-    setup = comparison.setup
-    name = _TITLES.get(comparison.table, comparison.table)
-    return f"{name}, on {setup.data} ({setup.profile} profile)"
+_SHOWN_AS_ZERO = 0.05  # points
 
 
 def as_grid(comparison: Comparison) -> Grid:
     header = ["row", "model", "source", *comparison.metrics, "seeds", "remarks"]
     sections = []
-    for line in comparison.lines:
+    for line in _shown_lines(comparison):
         section = [
             ["", "", source.name, *source.numbers, source.seeds, "; ".join(source.remarks)]
             for source in _sources(comparison, line)
@@ -42,28 +32,48 @@ def as_grid(comparison: Comparison) -> Grid:
     return Grid(title(comparison), header, sections, notes, range(3, len(header) - 1))
 
 
-def for_terminal(comparison: Comparison) -> Grid:
+def for_terminal(comparison: Comparison) -> Grids:
+    """The scores, and then the claims."""
+    of_claims = claim_tables.claim_grids(comparison, judgements(comparison))
+    return Grids([_narrow_grid(comparison), *of_claims.values()])
+
+
+def _narrow_grid(comparison: Comparison) -> Grid:
     """Fits 80 columns: a row's name gets a line of its own, and the remarks go below the table."""
     sections, notes = [], []
-    for line in comparison.lines:
+    for line in _shown_lines(comparison):
         row = comparison.short(line.row)
         section = [[f"({row}) {line.title}"]]
         for source in _sources(comparison, line):
             kind, *remarks = source.remarks
             name = "published (COCO)" if kind == _PUBLISHED else source.name
-            section.append([f" {name}", *(source.numbers if any(source.numbers) else [kind])])
+            numbers = source.numbers if any(source.numbers) else [kind, *source.numbers[1:]]
+            section.append([f" {name}", *numbers])
             if remarks:
-                notes.append(f"({row}) {source.name}: {'; '.join(remarks)}")
+                notes.append(f"({row}) {source.name}: {'; '.join(remarks).rstrip('.')}.")
         sections.append(section)
     header = ["", *comparison.metrics]
+    if counts := {len(cell.runs) for line in comparison.lines for cell in line.cells.values()} - {
+        0
+    }:
+        notes.append(f"Seeds: {' or '.join(map(str, sorted(counts)))}.")
     notes += _notes(comparison)
     return Grid(title(comparison), header, sections, notes, range(1, len(header)))
 
 
 def write_tables(comparison: Comparison, folder: Path) -> None:
-    grid, name = as_grid(comparison), comparison.name
-    write_text(folder / f"{name}.md", grid.markdown() + _departures(comparison))
-    write_text(folder / f"{name}.tex", grid.latex())
+    name, judged = comparison.name, judgements(comparison)
+    of_claims = claim_tables.claim_grids(comparison, judged)
+    markdown = [as_grid(comparison).markdown()]
+    markdown += ["#" + grid.markdown() for grid in of_claims.values()]  # one level down
+    write_text(folder / f"{name}.md", "\n".join(markdown) + _departures(comparison))
+
+    for_paper = [latex(_narrow_grid(comparison), name)]
+    for_paper += [latex(grid, f"{name}-{kind}") for kind, grid in of_claims.items()]
+    write_text(folder / f"{name}.tex", "\n".join(for_paper))
+
+    claim_lines = [claim_tables.csv_line(comparison, judgement) for judgement in judged]
+    write_text(folder / f"{name}-claims.csv", csv_text(claim_tables.CSV_HEADER, claim_lines))
     header = ["row", "model", "source", "kind", "data", "profile", "seed", *comparison.metrics]
     header += ["train_seconds", "run"]
     write_text(folder / f"{name}.csv", csv_text(header, _csv_lines(comparison)))
@@ -81,6 +91,10 @@ class _Source(NamedTuple):
     remarks: list[str]  # the first says what kind of number it is, or why there is none
 
 
+def _shown_lines(comparison: Comparison) -> list[Line]:
+    return [line for line in comparison.lines if any(cell.is_shown for cell in line.cells.values())]
+
+
 def _sources(comparison: Comparison, line: Line) -> Iterator[_Source]:
     metrics = comparison.metrics
     if published := comparison.published(line):
@@ -88,17 +102,28 @@ def _sources(comparison: Comparison, line: Line) -> Iterator[_Source]:
         numbers = [f"{scores[metric]:.1f}" if metric in scores else "" for metric in metrics]
         yield _Source(published.source, numbers, "", [_PUBLISHED])
     for impl, cell in line.cells.items():
-        name = implementation(impl).title
+        name = title_of(impl)
         if cell.runs:
             numbers = [spread(cell.values(metric).values()) for metric in metrics]
             remarks = ["measured", *_verdicts(comparison, line, impl), *cell.remarks]
+            if at_zero := _classes_at_zero(cell):
+                remarks.append(f"scores zero on {listing(at_zero)}")
             yield _Source(name, numbers, str(len(cell.runs)), remarks)
-        else:
-            yield _Source(name, [""] * len(metrics), "", [cell.absence])
+        elif cell.is_shown:
+            yield _Source(name, [""] * len(metrics), "", [cell.absence, *cell.remarks])
+
+
+def _classes_at_zero(cell: Cell) -> list[str]:
+    """Those that have objects, and that any seed fails on altogether."""
+    names = []
+    for summary in cell.summaries.values():
+        names += summary.missed_classes
+        names += [name for name, ap in summary.per_class if ap is not None and ap < _SHOWN_AS_ZERO]
+    return list(dict.fromkeys(names))
 
 
 def _verdicts(comparison: Comparison, line: Line, impl: str) -> Iterator[str]:
-    if impl != "repro" and (agreement := comparison.agreement(line, impl)):
+    if agreement := comparison.agreement(line, impl):
         details = [f"ours {agreement.difference:+.1f}"]
         if agreement.interval:
             low, high = agreement.interval
@@ -113,28 +138,24 @@ def _verdicts(comparison: Comparison, line: Line, impl: str) -> Iterator[str]:
 
 def _notes(comparison: Comparison) -> Iterator[str]:
     setup = comparison.setup
-    records = [run.record for line in comparison.lines for run in line.runs]
+    records = comparison.records
     hardware = sorted({record.environment["hardware"] for record in records})
-    conditions = ", ".join([f"recipe {setup.recipe}", setup.precision, *hardware])
+    circumstances = ", ".join([f"recipe {setup.recipe}", setup.precision, *hardware])
     yield (
         f"Measured on {setup.data}: {setup.train_images} training and {setup.val_images} "
-        f"validation images, {conditions}."
+        f"validation images, {circumstances}."
     )
-    if scales := sorted({_scale(record.settings) for record in records}):
-        yield f"Trained with {'; '.join(scales)}."
-    changes = [f"{name}={value}" for name, value in setup.changes.items()]
-    for line in comparison.lines:
-        of_row = differences(line.changes, setup.changes)
-        changes += [f"{name}={of_row[name]} in row {line.row}" for name in of_row]
-    if changes:
-        yield f"Changed settings: {', '.join(changes)}."
+    yield from conditions.training(comparison)
+    yield from conditions.changed_settings(comparison)
     yield from sorted({record.summary.caps for record in records if record.summary} - {""})
     if comparison.proposals:
         yield "AR is by best-pair matching."
-    yield (
-        f"± is the standard deviation over seeds. Agreement is judged on {comparison.headline}, "
-        "by a 95% interval over seeds and validation images."
-    )
+    yield "± is the standard deviation over seeds."
+    if any(comparison.agreement(line, impl) for line in comparison.lines for impl in line.cells):
+        yield (
+            f"Agreement is judged on {comparison.headline}, by a 95% interval over seeds and "
+            "validation images."
+        )
     if comparison.differs():
         yield "`fpn-repro parity` finds the first stage at which the two compute something else."
     if comparison.runs_elsewhere:
@@ -152,13 +173,6 @@ def _notes(comparison: Comparison) -> Iterator[str]:
             "Published numbers come from the whole schedule on COCO, so the measured ones do not "
             "compare with them."
         )
-
-
-def _scale(settings: dict[str, Any]) -> str:
-    model = (
-        f"ResNet-{settings['backbone']['depth']} at short side {settings['input']['short_side']}"
-    )
-    return f"{model}, for {settings['train']['steps']} steps of {settings['train']['batch']} images"
 
 
 def _departures(comparison: Comparison) -> str:
