@@ -99,5 +99,8 @@ def _judge(claim: Claim, impl: str, cell: Cell, rival: Cell, images: int) -> Jud
 
 
 def _advice(difference: Estimate) -> str:
-    seeds = seeds_to_settle(difference, room=abs(difference.mean))
-    return f"needs about {seeds} seeds" if seeds else "needs more images"
+    room = abs(difference.mean)
+    if seeds := seeds_to_settle(difference, room):
+        return f"needs about {seeds} seeds"
+    of_images_alone = difference._replace(seed_deviation=0).reach()
+    return "needs very many seeds" if of_images_alone < room else "needs more images"

@@ -21,9 +21,9 @@ _ESCAPES = str.maketrans(
         "*": "{*}",
     }
 )
-_LONGEST_WORD_IN_A_CELL = 12  # characters; a longer word may be broken
+_LONGEST_WORD_IN_A_CELL = 10  # characters; a longer word may be broken
 _LONGEST_WORD_IN_A_LINE = 30
-_WIDEST_TEXT = 22  # characters; a column with longer cells gets no more room for them
+_WIDEST_TEXT = 16  # characters; a column with longer cells gets no more room for them
 _GAP_EM = 0.8  # the least between columns
 _WIDE_CHARACTERS = re.compile(r"[A-Zmw%±+-]")  # about 0.8 em, where a digit is 0.5
 
@@ -80,8 +80,9 @@ def _width_em(number: str) -> float:
 
 def _line(grid: Grid, cells: Sequence[str]) -> str:
     if len(cells) < len(grid.header):
-        heading = rf"\raggedright {_text(cells[0])}"
-        return rf"\multicolumn{{{len(grid.header)}}}{{p{{\linewidth}}}}{{{heading}}} \\"
+        # With no width of its own, it leaves the columns evenly spaced.
+        heading = rf"\rlap{{\parbox[t]{{\linewidth}}{{\raggedright {_text(cells[0])}\strut}}}}"
+        return rf"\multicolumn{{{len(grid.header)}}}{{l}}{{{heading}}} \\"
     written = [
         _number(cell) if index in grid.numbers else _wrapping(cell)
         for index, cell in enumerate(cells)
