@@ -1,7 +1,7 @@
 """A table's runs as lines in a plot. Colour tells rows apart, and dashes implementations."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +14,8 @@ from repro.report.pictures import COLOURS
 from repro.report.style import cycled, legend_below, shortened
 from repro.runs.implementations import title_of
 
-_DASHES = ("-", "--", ":", "-.")
+type Dashes = Literal["-", "--", ":", "-."]
+_DASHES: tuple[Dashes, ...] = ("-", "--", ":", "-.")
 type Curve = tuple[Sequence[float] | Array, Sequence[float] | Array]  # x and y
 
 
@@ -25,7 +26,7 @@ class Series(NamedTuple):
     source: str
     cell: Cell
     colour: str
-    dashes: str
+    dashes: Dashes
 
     def draw(self, axes: Axes, curves: Sequence[Curve], marker: str = "") -> None:
         """The mean of the seeds' `curves`, in a band from the lowest seed to the highest."""
