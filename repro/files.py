@@ -1,14 +1,16 @@
 """Where files live, and how they are read and written safely."""
 
+import errno
 import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
+lazy from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from repro.errors import InputError
 
@@ -16,6 +18,7 @@ PACKAGE = Path(__file__).parent
 # A wheel has configs/ and the published numbers inside the package, and a checkout beside it.
 RESOURCES = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 MAX_JSON_BYTES = 2 << 30
+_NO_FLOCK = (errno.ENOLCK, errno.EOPNOTSUPP, 524)  # the last is the kernel's own ENOTSUPP
 
 
 def cache_folder() -> Path:
@@ -64,6 +67,22 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def lock_on(file: Path) -> BaseFileLock:
+    """Where the file system has no `flock`, the lock is the file's existence.
+
+    filelock does that by itself only for ENOSYS, which Lustre answers. NFS has other answers.
+    """
+    probe = FileLock(file.with_name("probe.lock"))
+    try:
+        with suppress(Timeout), probe.acquire(blocking=False):
+            pass
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        return SoftFileLock(file)
+    return FileLock(file)
 
 
 def remove_partial_files(folder: Path) -> None:

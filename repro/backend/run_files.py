@@ -8,6 +8,7 @@ RECORD = "record.json"
 LOG = "log.jsonl"
 VALIDATION = "validation.jsonl"
 WORKER_OUTPUT = "worker.log"
+WORKER_LOCK = "worker.lock"  # the worker of a command that was killed may be in its last step
 CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "weights.safetensors"
 PREDICTIONS = "predictions.npz"

@@ -6,11 +6,10 @@ from typing import Any
 
 import cv2
 import numpy as np
-from filelock import FileLock
 
 from repro.data.geometry import Size
 from repro.data.split import Array
-from repro.files import cache_folder, digest, file_digest, write_text
+from repro.files import cache_folder, digest, file_digest, lock_on, write_text
 
 IMAGE_COUNTS = {"train2017": 256, "val2017": 64}
 # Half of COCO's width and height, with objects as large in pixels as COCO's, so that a small
@@ -52,7 +51,7 @@ def generated_scenes(
     version = digest([file_digest(Path(__file__)), size, objects, times, scale])
     root = cache_folder() / f"scenes-{version}"
     root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / "lock"):
+    with lock_on(root / "lock"):
         for seed, (split, count) in enumerate(IMAGE_COUNTS.items()):
             annotation_file = root / "annotations" / f"instances_{split}.json"
             if annotation_file.exists():

@@ -1,35 +1,18 @@
 """Keeps two commands from working on one run."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
+from filelock import Timeout
 
+from repro.backend.run_files import WORKER_LOCK
 from repro.backend.spec import RunSpec
+from repro.files import lock_on
 from repro.runs.progress import messages
 from repro.runs.slot import Slot
 
 COMMAND_LOCK = "lock"
-WORKER_LOCK = "worker.lock"  # the worker of a command that was killed may be in its last step
-_NO_FLOCK = (errno.ENOLCK, errno.EOPNOTSUPP, 524)  # the last is the kernel's own ENOTSUPP
-
-
-def lock_on(file: Path) -> BaseFileLock:
-    """Where the file system has no `flock`, the lock is the file's existence.
-
-    filelock does that by itself only for ENOSYS, which Lustre answers. NFS has other answers.
-    """
-    probe = FileLock(file.with_name("probe.lock"))
-    try:
-        with suppress(Timeout), probe.acquire(blocking=False):
-            pass
-    except OSError as error:
-        if error.errno not in _NO_FLOCK:
-            raise
-        return SoftFileLock(file)
-    return FileLock(file)
 
 
 def is_held(file: Path) -> bool:

@@ -9,17 +9,16 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from filelock import FileLock
 
 from repro.backend import ranks, timing
 from repro.backend.actions import Actions, ShowProgress
 from repro.backend.interface import Implementation
-from repro.backend.run_files import SPEC, WORKER_OUTPUT
+from repro.backend.run_files import SPEC, WORKER_LOCK, WORKER_OUTPUT
 from repro.backend.spec import RunSpec
 from repro.collector import collector_paused
 from repro.data.split import Detections, Split
 from repro.errors import DivergedError, InputError, ReproError
-from repro.files import remove_partial_files
+from repro.files import lock_on, remove_partial_files
 from repro.metrics.recall import Scores
 from repro.metrics.summary import summarise
 from repro.runs import cluster
@@ -38,8 +37,7 @@ def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
                 "The code or its libraries are no longer those that the command began with. "
                 "Run it again. Every machine must have the same."
             )
-        # The worker of a command that was killed may still be in its last step.
-        with FileLock(folder / "worker.lock") if ranks.rank() == 0 else nullcontext():
+        with lock_on(folder / WORKER_LOCK) if ranks.rank() == 0 else nullcontext():
             if ranks.rank() == 0:
                 remove_partial_files(folder)
             ranks.wait_for_all()
