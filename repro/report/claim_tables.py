@@ -125,10 +125,7 @@ def _costs(comparison: Comparison) -> Grid | None:
     if not lines:
         return None
     header = ["row", "source", *(heading for heading, _ in _COSTS.values())]
-    note = (
-        "FLOPs and latency are of one prediction, as the median over the seeds. Latency was timed "
-        "during the runs, so other work on the machine affects it."
-    )
+    note = "FLOPs and latency are of one prediction. The rows took turns on the same image."
     title = f"What the rows cost, {conditions.where(comparison)}"
     return Grid(title, header, [lines], [note], range(2, len(header)))
 
