@@ -66,7 +66,7 @@ def test_a_signal_saves_the_step_and_two_commands_then_finish_one_run(stop, tmp_
         ("--help", "typer", {"torch", "numpy", "pydantic"}),
         ("score a.json b.json", "hotcoco", {"torch", "matplotlib"}),
         ("anchors compare --annotations a.json --no-plots", "numpy", {"torch", "matplotlib"}),
-        ("report old", "seaborn", {"torch"}),
+        ("report old", "matplotlib", {"torch"}),
     ],
 )
 def test_quick_commands_import_nothing_heavy(arguments, needed, heavy, tmp_path):

@@ -1,9 +1,17 @@
 """Which recipes MMDetection can express. This module does not import it."""
 
-from repro.errors import UnsupportedError, listing
+from collections.abc import Mapping
+
+from baselines.mmdetection.build_operators import library_file
+from repro.backend.spec import Variant
+from repro.errors import InputError, UnsupportedError, listing
 from repro.settings.changes import values_of
 from repro.settings.recipe import Recipe
 
+NAME = "mmdet"
+VARIANTS: Mapping[str, Variant] = frozendict(
+    {"mmdet-stock": "stock", "mmdet-tuned": "tuned", "mmdet-compiled-ops": "compiled-ops"}
+)
 # Each of these is translated in config.py, applied by what all implementations share (the images,
 # their order and canvas, and the first weights), or refused below. Any other setting is refused, so
 # that a new one is never ignored in silence.
@@ -31,7 +39,7 @@ def caveat(recipe: Recipe) -> str:
         raise UnsupportedError(
             f"There is no translation of {listing(untranslated)} for MMDetection."
         )
-    if recipe.has_users_parts and "mmdet" not in recipe.baselines:
+    if recipe.has_users_parts and NAME not in recipe.baselines:
         raise UnsupportedError(
             "MMDetection cannot run your own modules. A row's `mmdet:` can name its counterparts."
         )
@@ -48,11 +56,16 @@ def caveat(recipe: Recipe) -> str:
             "In MMDetection the RPN reads every level, and the RoI head the finest ones."
         )
 
-    if changes := recipe.baselines.get("mmdet"):
+    if changes := recipe.baselines.get(NAME):
         return f"with {listing([f'{path}={value}' for path, value in changes.items()])}"
     if recipe.has_roi_head and recipe.roi.head == "conv5" and recipe.backbone.width != 64:
         return "conv5 head subclassed"
     return "neck subclassed" if recipe.pyramid.enabled and not has_stock_neck(recipe) else ""
+
+
+def check_variant(variant: Variant) -> None:
+    if variant == "compiled-ops" and not library_file().exists():
+        raise InputError("mmcv's operators are not built. Run `tox -e mmcv-ops`.")
 
 
 def has_stock_neck(recipe: Recipe) -> bool:

@@ -67,10 +67,6 @@ class RunSpec(BaseModel, frozen=True, extra="forbid"):
     tensorboard: bool = False
     checkpoint_seconds: float = 120
 
-    @property
-    def start_images(self) -> tuple[int, ...]:
-        return self.curve_images
-
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 

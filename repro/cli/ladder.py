@@ -16,7 +16,7 @@ app = typer.Typer()
 
 
 @app.command()
-@with_flags(*flags.ALL, "jobs")
+@with_flags(*flags.ALL, *flags.MANY_RUNS)
 def ladder(
     request: Request,
     what: Annotated[

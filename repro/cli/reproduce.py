@@ -31,7 +31,9 @@ def reproduce(
         typer.Argument(help="rpn: Table 1. detection: Tables 2, 3 and 5."),
     ],
     rows: Rows = "",
-    impl: Annotated[str, typer.Option(help="The implementations to run.")] = "repro,mmdet",
+    impl: Annotated[
+        str, typer.Option(help="Of repro, mmdet and your own FILE.py:Class.")
+    ] = "repro,mmdet",
     seeds: Annotated[
         int, typer.Option(min=1, max=1000, help="Runs of each row in each implementation.")
     ] = 1,
@@ -78,7 +80,7 @@ def _show_tables(result: reproduce_harness.Reproduction, as_json: bool) -> None:
 
 
 @app.command()
-@with_flags(*flags.DATA, *flags.SETTINGS, "device", "out", profile="demo")
+@with_flags(*flags.DATA, *flags.SETTINGS, "device", "out", profile="tiny")
 def parity(request: Request, rows: Rows = "1c,2c,joint", as_json: Json = False) -> None:
     """Name the first stage at which the implementations differ. --rows all takes every row."""
 
@@ -96,7 +98,8 @@ def throughput(
     impl: Annotated[
         str,
         typer.Option(
-            help="Of repro, mmdet-stock, mmdet-tuned, mmdet-compiled-ops and torchvision."
+            help="Of repro, mmdet-stock, mmdet-tuned, mmdet-compiled-ops, torchvision and "
+            "FILE.py:Class."
         ),
     ] = "",
     as_json: Json = False,

@@ -10,9 +10,8 @@ from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from repro.errors import InputError, RunError
+from repro.files import lock_on
 
 # The bucket behind images.cocodataset.org, under the name that its certificate covers.
 OFFICIAL = "https://s3.amazonaws.com/images.cocodataset.org"
@@ -58,7 +57,7 @@ def download_coco(root: Path, names: Sequence[str], server: str, progress: Progr
     once it is unpacked."""
     work = root / ".download"
     work.mkdir(parents=True, exist_ok=True)
-    with FileLock(work / "lock"):
+    with lock_on(work / "lock"):
         pending = {
             name: ARCHIVES[name]
             for name in names

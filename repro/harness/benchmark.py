@@ -8,14 +8,13 @@ from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
 
-from baselines.mmdetection.build_operators import library_file
 from repro.backend.spec import RunSpec, Timing, Variant
 from repro.data.geometry import Size
 from repro.data.plan import Plan, prediction_view
 from repro.data.scenes import generated_scenes
 from repro.errors import InputError, UnsupportedError, unknown
 from repro.report.speeds import Speed
-from repro.runs.implementations import implementation
+from repro.runs.implementations import IMPLEMENTATIONS, contenders, implementation, title_of
 from repro.runs.launcher import run_all
 from repro.runs.planner import Planner
 from repro.runs.progress import messages
@@ -23,13 +22,6 @@ from repro.runs.record import read_log
 from repro.settings.recipe import Recipe
 from repro.settings.request import Request, Workload
 
-CONTENDERS: dict[str, tuple[str, Variant]] = {
-    "repro": ("repro", "tuned"),
-    "mmdet-stock": ("mmdet", "stock"),
-    "mmdet-tuned": ("mmdet", "tuned"),
-    "mmdet-compiled-ops": ("mmdet", "compiled-ops"),
-    "torchvision": ("torchvision", "tuned"),
-}
 ROWS = {"rpn": "1c", "fast": "2c", "faster": "joint"}  # by task
 WARM_UP_STEPS = 2
 _WARM_UPS_PER_SHAPE = 3  # to compile, to run once, and to record a CUDA graph
@@ -42,7 +34,7 @@ class Benchmark:
         self.workload = workload
         self.per_device = per_device  # images in a step
         self.scratch = scratch
-        row = ROWS[workload.task]
+        row = self.row = workload.row or ROWS[workload.task]
         self.planner = Planner(_timing_request(request, workload, per_device, scratch), [row])
         self.recipe = self.planner.recipe(row)
         real = request.catalog().recipe(row)
@@ -66,26 +58,19 @@ class Benchmark:
         name = f"generated scenes of {shape}" if shape else self.planner.dataset.name
         return f"{name} with {objects} objects each" if objects else name
 
-    def checked(self, contenders: Sequence[str]) -> list[str]:
-        """The contenders that were named, or all that apply."""
-        for name in contenders:
-            if name not in CONTENDERS:
-                raise unknown("implementation", name, CONTENDERS)
-        if "mmdet-compiled-ops" in contenders and not library_file().exists():
-            raise InputError("mmcv's operators are not built. Run `tox -e mmcv-ops`.")
-        chosen = list(dict.fromkeys(contenders))
-        if not chosen:
-            chosen = ["repro", "mmdet-stock", "mmdet-tuned"]
-            if self._torchvision_applies():
-                chosen.append("torchvision")
+    def checked(self, names: Sequence[str]) -> list[str]:
+        """The contenders that were named, or all that apply and need no building."""
+        chosen = list(dict.fromkeys(names)) or list(filter(self._applies, contenders()))
         for name in chosen:
-            known = implementation(CONTENDERS[name][0], only_timed=True)
+            impl, variant = _contender(name)
+            known = implementation(impl, only_timed=True)
+            known.check_variant(variant)
             known.check_installed()
             known.caveat(self.recipe)
         return chosen
 
-    def run(self, contenders: Sequence[str], devices: int, repeats: int) -> list[Speed]:
-        speeds = [Speed(name, devices) for name in contenders]
+    def run(self, names: Sequence[str], devices: int, repeats: int) -> list[Speed]:
+        speeds = [Speed(name, devices) for name in names]
         for repeat in range(repeats):
             for speed in speeds:
                 self._time(speed, repeat)
@@ -107,12 +92,15 @@ class Benchmark:
             f"Canvas shapes: {len(self.canvases)}{compiled}.",
         ]
 
-    def _torchvision_applies(self) -> bool:
+    def _applies(self, name: str) -> bool:
+        impl, variant = _contender(name)
         try:
-            implementation("torchvision", only_timed=True).caveat(self.recipe)
-        except UnsupportedError:
+            implementation(impl, only_timed=True).caveat(self.recipe)
+        except UnsupportedError as error:
+            if impl in IMPLEMENTATIONS and variant == "tuned":
+                messages.print(f"{title_of(impl)} is left out. {error}")
             return False
-        return self.planner.ranks == 1
+        return variant != "compiled-ops" and (impl in IMPLEMENTATIONS or self.planner.ranks == 1)
 
     def _time(self, speed: Speed, repeat: int) -> None:
         """Add one repeat to `speed`. The first also counts FLOPs."""
@@ -140,7 +128,7 @@ class Benchmark:
         self.environment = outcome.environment | self.environment
 
     def _spec(self, speed: Speed, repeat: int, timing: Timing) -> RunSpec:
-        impl, variant = CONTENDERS[speed.impl]
+        impl, variant = _contender(speed.impl)
         recipe = self.recipe.with_training(
             batch=self.per_device * speed.devices, steps=timing.steps + timing.counts_flops
         )
@@ -148,7 +136,7 @@ class Benchmark:
             impl,
             "predict" if self.workload.inference else "train",
             recipe,
-            self.scratch / f"{speed.impl}-{speed.devices}-{repeat}",
+            self.scratch / f"{speed.impl.rpartition(':')[2]}-{speed.devices}-{repeat}",
             label=f"{speed.impl}, repeat {repeat + 1}",
             variant=variant,
             nproc=speed.devices,
@@ -179,6 +167,14 @@ class Benchmark:
             return (prediction_view(val, step % len(val), recipe.input).canvas for step in count())
         plan = Plan(train, recipe, seed=0)
         return (plan.groups(step)[0][0].canvas for step in count())
+
+
+def _contender(name: str) -> tuple[str, Variant]:
+    if ":" in name:  # the user's own
+        return name, "tuned"
+    if name not in contenders():
+        raise unknown("implementation", name, contenders())
+    return contenders()[name]
 
 
 def _timing_request(

@@ -1,7 +1,7 @@
 """Do the paper's claims come to hold with more training? One table at growing budgets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +15,6 @@ from repro.settings.request import Request
 
 _MOST_RUNGS = 20
 _USUAL_FACTORS = (0.25, 1, 4)  # of the profile's steps
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Rung(Request):
-    ladder: Path | None = None
 
 
 class Ladder(NamedTuple):
@@ -45,7 +40,6 @@ def climb(
         usual = planner.recipe(rows[0]).train.steps
         rungs = sorted({max(1, round(factor * usual)) for factor in _USUAL_FACTORS})
     out = planner.out if request.out else planner.out.with_name(f"{planner.out.name}-ladder")
-    request = Rung(**{field.name: getattr(request, field.name) for field in fields(Request)})
 
     ladder = Ladder(out, {}, [])
     try:

@@ -20,7 +20,7 @@ from repro.metrics.stages import TOLERANCE, Difference, compare
 from repro.report.finding import Finding
 from repro.report.grid import Grid
 from repro.runs.environment import choose_device, describe_environment
-from repro.runs.implementations import implementation
+from repro.runs.implementations import BASELINE, OURS, implementation
 from repro.runs.launcher import run_all
 from repro.runs.planner import Planner
 from repro.runs.scratch import scratch_folder
@@ -117,7 +117,7 @@ def report(request: Request, rows: Sequence[str]) -> Finding:
 def check_parity(
     request: Request, rows: Sequence[str], precision: Precision = "fp64"
 ) -> list[Parity]:
-    implementation("mmdet").check_installed()
+    implementation(BASELINE).check_installed()
     with scratch_folder("parity") as scratch:
         overrides = [*_SETTINGS, *request.overrides]
         planner = Planner(replace(request, overrides=overrides, out=scratch), rows)
@@ -125,7 +125,7 @@ def check_parity(
 
 
 def _check_row(planner: Planner, row: str, precision: Precision) -> Parity:
-    recipe = planner.catalog.recipe(row)
+    recipe = planner.recipe(row)
     folder = planner.out / row
     # Stages are compared on the first step, which should therefore hold mirrored and plain images.
     seed = max(range(8), key=lambda seed: _kinds_of_flip(Plan(planner.dataset.train, recipe, seed)))
@@ -143,9 +143,9 @@ def _check_row(planner: Planner, row: str, precision: Precision) -> Parity:
             proposals=folder if recipe.task == "fast" else None,
         )
 
-    ours = spec_of("repro")
+    ours = spec_of(OURS)
     try:
-        theirs = spec_of("mmdet").but(replay=ours.folder / TRACE)
+        theirs = spec_of(BASELINE).but(replay=ours.folder / TRACE)
     except UnsupportedError as error:
         return Parity(row, [], skipped=str(error))
     if ours.proposals:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +13,13 @@ from repro.report.comparison import Comparison
 from repro.report.tables import write_tables
 from repro.runs import cluster, slurm
 from repro.runs.executor import Executor, finished_record
+from repro.runs.implementations import OURS
 from repro.runs.planner import Planner
 from repro.runs.progress import messages
 from repro.runs.record import Place
 from repro.settings.catalog import Catalog, built_in_rows
 from repro.settings.request import Request
+lazy from repro.harness.costs import record_costs
 lazy from repro.report.page import write_report
 lazy from repro.report.plots import write_plots
 
@@ -114,6 +115,7 @@ def carry_out(study: Study) -> Reproduction:
         executor.announce(study.specs)
         executor.score_earlier_runs_again()
         failures = _complete_all(executor, study.wanted)
+    _measure_costs(study)
     return write_results(study)._replace(failures=failures)
 
 
@@ -129,6 +131,18 @@ def write_results(study: Study) -> Reproduction:
     return Reproduction(list(tables.values()), results, [], write_report(out, plotted))
 
 
+def _measure_costs(study: Study) -> None:
+    """Of each row that is set against another, and of that one. Our first seed stands for all."""
+    catalog = study.planner.catalog
+    rivals = {row: rival for row in study.rows if (rival := catalog.row(row).against)}
+    of_rows = [run.spec for run in study.wanted if run.place.row in (*rivals, *rivals.values())]
+    specs = [spec for spec in of_rows if (spec.impl, spec.seed) == (OURS, 0)]
+    records = {spec.folder: finished_record(spec) for spec in specs}
+    lacks_cost = any(record and not record.cost for record in records.values())
+    if lacks_cost and not study.planner.request.slurm:  # a login node is not the runs' machine
+        record_costs([spec for spec in specs if records[spec.folder]], study.planner.dataset.val)
+
+
 def _planner_for_slurm(request: Request, rows: Sequence[str]) -> Planner:
     """The runs get the devices of the partition, which a login node need not have."""
     if request.jobs > 1 or cluster.size() > 1:
@@ -136,10 +150,8 @@ def _planner_for_slurm(request: Request, rows: Sequence[str]) -> Planner:
     if request.device not in ("auto", "cpu", "cuda"):
         raise InputError(f"With --slurm, --device is auto, cpu or cuda, not {request.device!r}.")
     has_gpus = slurm.has_gpus(slurm.job_settings(request))
-    planner = Planner(replace(request, device="cpu"), rows)
-    if request.device == "cuda" or (request.device == "auto" and has_gpus):
-        planner.device = "cuda"
-    return planner
+    uses_gpus = request.device == "cuda" or (request.device == "auto" and has_gpus)
+    return Planner(request, rows, "cuda" if uses_gpus else "cpu")
 
 
 def _complete_all(executor: Executor, wanted: Sequence[_Wanted]) -> list[str]:

@@ -15,6 +15,7 @@ from repro.data.problems import Problems
 from repro.data.split import Detections, Split
 from repro.errors import InputError, counted
 from repro.files import file_digest, write_text
+from repro.harness.model_cards import checked_cards
 from repro.metrics.caps import with_room_for
 from repro.metrics.recall import Scores
 from repro.metrics.summary import Summary, summarise
@@ -72,13 +73,15 @@ def predict_validation(
     request: Request, weights: Path, proposer: Path | None, impl: str
 ) -> tuple[str, Split, Detections]:
     """The data's name, its validation images that the model has not seen, and the answers."""
-    card, proposer_card = checked_cards(weights, proposer)
+    card, proposer_card = checked_cards(weights, proposer, request.trust_code)
     known = implementation(impl)
     known.check_installed()
     known.caveat(card.recipe)
     classes = card.classes if card.recipe.has_roi_head else []
     problems = Problems()
-    data, split = open_validation(request, classes, card.class_ids, problems=problems)
+    data, split = open_validation(
+        request, classes, card.class_ids, problems, card.recipe.input.short_side
+    )
     for note in problems.notes():
         messages.print(note)
     data, split = _unseen(card, data, split)
@@ -111,19 +114,6 @@ def predict_validation(
         else:
             run_all([spec])
         return data, split, Detections.load(spec.folder / PREDICTIONS)
-
-
-def checked_cards(weights: Path, proposer: Path | None) -> tuple[ModelCard, ModelCard | None]:
-    card = load_card(weights)
-    proposer_card = load_card(proposer) if proposer else None
-    if card.recipe.task == "fast" and not (proposer_card and proposer_card.recipe.task == "rpn"):
-        raise InputError(
-            f"{weights} is a Fast R-CNN, which needs proposals. Name an RPN's weights with "
-            "--proposer."
-        )
-    if card.recipe.task != "fast" and proposer:
-        raise InputError(f"{weights} makes its own proposals, so it takes no --proposer.")
-    return card, proposer_card
 
 
 def _refuse_replacing_other_results(out: Path) -> None:

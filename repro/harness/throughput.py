@@ -33,7 +33,8 @@ def measure(request: Request, workload: Workload, impls: Sequence[str]) -> Findi
             scaling += benchmark.run(impls, fewer, repeats=1)
 
     mode = "inference" if workload.inference else "training"
-    title = f"{_TITLES[workload.task]} {mode}, {request.precision}"
+    model = f"Row {workload.row}" if workload.row else _TITLES[workload.task]
+    title = f"{model} {mode}, {request.precision}"
     grids = [tables.speed_table(f"{title}, measured", speeds, benchmark.method(batch))]
     passed = None
     if not workload.inference:
@@ -52,7 +53,7 @@ def measure(request: Request, workload: Workload, impls: Sequence[str]) -> Findi
     planner = benchmark.planner
     name = [
         "throughput",
-        workload.task,
+        workload.row or workload.task,
         mode,
         request.precision,
         workload.shape or planner.data_name,
@@ -90,11 +91,13 @@ def _hours(
 ) -> tuple[Grid, bool | None]:
     """There is a verdict only for the paper's own set-up."""
     catalog = request.catalog()
-    task = benchmark.workload.task
+    task = benchmark.recipe.task
     on_gpus = benchmark.planner.device != "cpu"
     schedule = benchmark.whole_schedule.train
     images = schedule.steps * schedule.batch
-    is_unchanged = row_changes(catalog, ROWS[task]).keys() <= IMAGENET
+    is_unchanged = (
+        benchmark.row == ROWS[task] and row_changes(catalog, ROWS[task]).keys() <= IMAGENET
+    )
     is_the_papers = is_unchanged and (catalog.base_name, catalog.profile_name) == ("paper", "full")
     reported = REPORTED_HOURS.get(task) if is_the_papers else None
     table = tables.hours_table(speeds, images, reported, on_gpus)

@@ -65,7 +65,7 @@ def bytes_kept(planner: Planner, spec: RunSpec) -> int:
         proposals += len(dataset.val) * recipe.rpn.test_proposals
         return proposals * _BYTES_PER_STORED_PROPOSAL
     per_image = recipe.roi.detections if recipe.has_roi_head else recipe.rpn.test_proposals
-    predictions = per_image * (len(dataset.val) + len(spec.start_images))
+    predictions = per_image * (len(dataset.val) + len(spec.curve_images))
     log_bytes = recipe.train.steps * _BYTES_PER_LOGGED_STEP
     return model_bytes(spec) + predictions * _BYTES_PER_PREDICTION + log_bytes
 

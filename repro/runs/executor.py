@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from repro.backend.run_files import LOG, PREDICTIONS, RECORD, SPEC, START_PREDICTIONS, WORKER_OUTPUT
 from repro.backend.spec import RunSpec
 from repro.data.split import Detections
@@ -170,7 +172,6 @@ class Executor:
             ended=datetime.now(UTC).isoformat(timespec="milliseconds"),
             train_seconds=sum(entry["seconds"] for entry in read_log(spec.folder)),
             summary=self._score(spec) if has_predictions else None,
-            cost=outcome.measured,
         )
         record.save(spec.folder)
         outcome.check(spec.label)
@@ -187,14 +188,16 @@ class Executor:
 
     def _score(self, spec: RunSpec) -> Summary:
         start_file = spec.folder / START_PREDICTIONS
+        levels_file = spec.folder / LEVELS
         with self._scoring:
             return summarise_run(
                 self.planner.dataset.val,
                 Detections.load(spec.folder / PREDICTIONS),
-                spec.start_images,
+                spec.curve_images,
                 Detections.load(start_file) if start_file.exists() else None,
                 proposals=not spec.recipe.has_roi_head,
                 scorer=self.planner.request.scorer,
+                levels=np.load(levels_file) if levels_file.exists() else None,
             )
 
     def _compiled_if_possible(self, spec: RunSpec) -> RunSpec:

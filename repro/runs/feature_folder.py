@@ -19,9 +19,8 @@ _BYTES_PER_VALUE = {"bf16": 2, "fp32": 4, "fp64": 8}
 class FeatureFolder:
     def __init__(self, request: Request, out: Path, dataset: Dataset) -> None:
         self.is_kept = request.feature_cache is not None
-        self._outlives_rung = getattr(request, "ladder", None) is not None
-        out = getattr(request, "ladder", None) or out
-        self.path = (request.feature_cache or out / "cached-features").resolve()
+        self._outlives_rung = request.ladder is not None
+        self.path = (request.feature_cache or (request.ladder or out) / "cached-features").resolve()
         existing = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         stored = sum(file.stat().st_size for file in self.path.glob("[!.]*.safetensors"))
         room = (stored + shutil.disk_usage(existing).free) // 2  # checkpoints need disk too

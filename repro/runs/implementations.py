@@ -1,18 +1,21 @@
 """The implementations that can do a run. Nothing heavy is imported until a worker starts."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import util
 from typing import Any
 
 import baselines.mmdetection.limits
 import baselines.torchvision_detector.limits
+from repro.backend.spec import Variant
 from repro.code_digest import Code, imported_code
 from repro.errors import InputError, UnsupportedError, listing, unknown
 from repro.settings.recipe import Recipe
 from repro.user_code.reference import code_of, load_class
 
+OURS = "repro"
+BASELINE = baselines.mmdetection.limits.NAME  # the one that parity is checked against
 _ACTIONS = "repro.backend.actions"
 _REQUIRED_METHODS = ("tensors", "train", "predict", "environment")
 
@@ -28,6 +31,9 @@ class KnownImplementation:
     how_to_install: str = ""
     # Raises UnsupportedError for a recipe that it cannot express, or gives any remark for tables.
     caveat: Callable[[Recipe], str] = lambda _: ""
+    # What `throughput` can time, by name, and a check that raises if one is not ready.
+    variants: Mapping[str, Variant] = frozendict()
+    check_variant: Callable[[Variant], None] = lambda _: None
 
     def check_installed(self) -> None:
         if self.is_users:
@@ -42,7 +48,7 @@ class KnownImplementation:
         if not self.is_users:
             return imported_code(self.reference.partition(":")[0], _ACTIONS)
         # It may build on ours, which `repro.api` offers.
-        ours, theirs = IMPLEMENTATIONS["repro"].code(), code_of(self.reference)
+        ours, theirs = IMPLEMENTATIONS[OURS].code(), code_of(self.reference)
         files = {f"yours/{name}": file_digest for name, file_digest in theirs.files.items()}
         return Code(ours.files | files, ours.libraries | theirs.libraries)
 
@@ -60,8 +66,8 @@ class KnownImplementation:
 
 
 IMPLEMENTATIONS = {
-    "repro": KnownImplementation("ours", "repro.engine.implementation:Ours"),
-    "mmdet": KnownImplementation(
+    OURS: KnownImplementation("ours", "repro.engine.implementation:Ours"),
+    BASELINE: KnownImplementation(
         "MMDetection",
         "baselines.mmdetection.implementation:MMDetection",
         requires=("mmdet", "mmcv", "mmengine"),
@@ -69,6 +75,8 @@ IMPLEMENTATIONS = {
             'Run `pip install ".[mmdet]"` in the checkout, or leave it out with `--impl repro`.'
         ),
         caveat=baselines.mmdetection.limits.caveat,
+        variants=baselines.mmdetection.limits.VARIANTS,
+        check_variant=baselines.mmdetection.limits.check_variant,
     ),
 }
 # With conventions of their own, their scores would not compare.
@@ -79,6 +87,15 @@ _ONLY_TIMED = {
         caveat=baselines.torchvision_detector.limits.caveat,
     )
 }
+
+
+def contenders() -> dict[str, tuple[str, Variant]]:
+    """The implementation and the variant behind each name that `throughput` takes."""
+    by_name: dict[str, tuple[str, Variant]] = {}
+    for name, known in (IMPLEMENTATIONS | _ONLY_TIMED).items():
+        variants: Mapping[str, Variant] = known.variants or {name: "tuned"}
+        by_name |= {contender: (name, variant) for contender, variant in variants.items()}
+    return by_name
 
 
 def absences(recipe: Recipe) -> dict[str, str]:

@@ -30,8 +30,11 @@ _STEPS_THAT_REPAY_COMPILING = 10_000
 
 
 class Planner:
-    def __init__(self, request: Request, rows: Sequence[str]) -> None:
-        """Checks the settings of `rows`, the device and the data, before any long work."""
+    def __init__(self, request: Request, rows: Sequence[str], device: str | None = None) -> None:
+        """Checks the settings of `rows`, the device and the data, before any long work.
+
+        A `device` is one that the runs will find elsewhere.
+        """
         self.request = request
         self.catalog = request.catalog()
         inputs = [self.catalog.recipe(row).input for row in rows]
@@ -42,7 +45,7 @@ class Planner:
         if request.tensorboard and not util.find_spec("tensorboard"):
             raise InputError("--tensorboard needs TensorBoard: pip install tensorboard")
         self.ranks = cluster.rank_count(request.nproc)
-        self.device = choose_device(request.device, request.nproc)
+        self.device = device or choose_device(request.device, request.nproc)
 
         self.dataset = open_dataset(request, inputs[0])
         self.data_name = "generated"
@@ -101,7 +104,7 @@ class Planner:
         if self.features.serves(recipe, self.device) and not spec.compiled:
             folder = self.features
             spec = spec.but(feature_cache=folder.path, feature_cache_bytes=folder.most_bytes)
-        if ladder := getattr(self.request, "ladder", None):
+        if ladder := self.request.ladder:
             of_any_length = spec.but(recipe=spec.recipe.with_training(steps=0))
             name = key.name_without_code(of_any_length) + spec.code
             spec = spec.but(branches=ladder / "branches" / name)

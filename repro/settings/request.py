@@ -50,7 +50,9 @@ class Request(DataSource):
     recipe: Annotated[str, Option(help="paper, 1x or a YAML file.")] = "paper"
     profile: Annotated[
         str | None,
-        Option(help="smoke, gate, demo, quick or full. [default: demo; quick with --data]"),
+        Option(
+            help="demo, quick, full, smoke, gate, tiny or small. [default: demo; quick with --data]"
+        ),
     ] = None
     anchors: Annotated[str | None, Option(help="A named anchor set, or a YAML file with one.")] = (
         None
@@ -115,6 +117,7 @@ class Request(DataSource):
         bool, Option("--trust-code", help="Run the code that a model file names.")
     ] = False
 
+    ladder: Path | None = None  # no flag: the folder of the ladder that this is a rung of
     typed: frozenset[str] = frozenset()  # no flag: the names of the fields that were given
 
     def catalog(self) -> Catalog:
@@ -128,6 +131,7 @@ class Workload:
     """What `throughput` times."""
 
     task: Annotated[Literal["rpn", "fast", "faster"], Option(help="The model to time.")] = "rpn"
+    row: Annotated[str | None, Option(help="Time this row, in place of --task.")] = None
     inference: Annotated[
         bool, Option("--inference", help="Time prediction, one image at a time.")
     ] = False
