@@ -20,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SCALED = (
     "reproduce",
+    "ladder",
     "train",
     "parity",
     "throughput",
@@ -31,6 +32,7 @@ SCALED = (
 SMALLER = {
     "reproduce rpn": "--rows c",
     "reproduce detection": "--rows 2c",
+    "ladder": "--rows a,c --seeds 1 --steps 2,4 --impl repro",
     "throughput": "--steps 1 --repeats 1 --impl repro",
 }
 
@@ -65,9 +67,12 @@ def table(file, first_heading):
 def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypatch, tmp_path):
     monkeypatch.setattr(download, "download_coco", lambda root, *_: write_dataset(root))
     data, written = write_dataset(tmp_path / "DIR"), "\n".join(commands(file))
-    for name in ("COCO_FOLDER", "bccd", "coco-sample", "photos"):
+    for name in ("COCO_FOLDER", "bccd", "coco-sample", "coco-mini", "photos"):
         shutil.copytree(data, tmp_path / name)
     shutil.copytree(ROOT / "results/gate", tmp_path / "results/gate")
+    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "results/coco-mini").mkdir()
+    shutil.copy(ROOT / "results/coco-mini/study.yaml", tmp_path / "results/coco-mini")
     shutil.copy(data / "annotations/instances_val2017.json", tmp_path)
     found = [
         annotation | {"score": 0.5}

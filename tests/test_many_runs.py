@@ -12,6 +12,7 @@ import torch
 from helpers import recipe_of, stop_after
 
 from repro.errors import InputError
+from repro.files import lock_on
 from repro.runs import environment, executor, launcher, locks, slot
 from repro.runs.outcome import Outcome
 from repro.runs.planner import Planner
@@ -80,7 +81,7 @@ def test_dry_run_and_status_follow_a_table(command, launched, no_plots, monkeypa
         ("1c", "propose"): "not started",
         ("2c", "train"): "not started",
     }
-    with locks.lock_on(Path(planned[0]["run"], locks.COMMAND_LOCK)):
+    with lock_on(Path(planned[0]["run"], locks.COMMAND_LOCK)):
         assert states(command("status out --json").json)["1c", "train"] == "running"
     assert command(STAGED, "--dry-run").json[0]["step"] == 2
 
@@ -128,7 +129,7 @@ def test_a_file_system_with_no_flock(answer, monkeypatch, tmp_path):
         raise OSError(answer, "no locks here")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with locks.lock_on(tmp_path / "lock"):
+    with lock_on(tmp_path / "lock"):
         assert locks.is_held(tmp_path / "lock")
     assert not locks.is_held(tmp_path / "lock")
 

@@ -1,5 +1,6 @@
 """A researcher's own pyramid, backbone, head and implementation."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from repro.backend.checkpoint import load_model, save_model
 from repro.engine.sparse_route import is_exact
 from repro.harness.parity import check_parity
 from repro.model.fpn import FPN
+from repro.runs.record import read_record
 from repro.settings.request import Request
 from repro.user_code.parts import own_weights
 from repro.user_code.reference import by_content
@@ -324,3 +326,28 @@ def test_the_gate_takes_an_own_pyramid_and_fails_when_it_is_broken(parts, comman
     assert command("gate check gate.json --level fixed").status == 0
     parts.write_text(PARTS.replace("self.gain *", "-9 * self.gain *"))
     assert command("gate check gate.json --level fixed").status == 1
+
+
+def test_the_example_gets_a_verdict_and_costs_in_latex(parts, command, no_plots):
+    flags = "reproduce rpn --data data --profile smoke --rows pafpn --seeds 2 --impl repro"
+    assert command(flags, "--out study --recipe", EXAMPLES / "pafpn.yaml").status == 0
+    [claim] = csv.DictReader(Path("study/table1-claims.csv").read_text().splitlines())
+    assert (claim["row"], claim["against"]) == ("pafpn", "c")
+    assert float(claim["low"]) <= float(claim["difference"]) <= float(claim["high"])
+    latex = Path("study/table1.tex").read_text()
+    assert claim["verdict"] in latex
+    assert "tab:table1-costs" in latex
+
+    fpn, pafpn = (read_record(run).cost for run in sorted(Path("study/runs").glob("*-seed0-*")))
+    assert pafpn["parameters"] - fpn["parameters"] == 6 * (16 * 16 * 9 + 16)
+    cells = 12 * 16 + 6 * 8 + 3 * 4  # of P3 to P5, on a canvas of 96x128
+    assert pafpn["flops"] - fpn["flops"] == 2 * (2 * 16 * 16 * 9) * cells
+
+
+def test_runs_with_other_changes_to_the_baseline_are_not_seeds(parts, command, no_plots):
+    flags = "reproduce rpn --data data --profile smoke --recipe mine.yaml --rows x --impl mmdet"
+    for weight, seeds in ((1, 1), (5, 2), (1, 1)):
+        row = {"mmdet": {"model.rpn_head.loss_cls.loss_weight": weight}}
+        Path("mine.yaml").write_text(json.dumps({"rows": {"x": row}}))
+        assert command(flags, f"--seeds {seeds} --out out").status == 0
+    assert Path("out/x.csv").read_text().count("measured") == 1

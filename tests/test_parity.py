@@ -68,7 +68,7 @@ def test_an_image_with_no_positive_anchor(row, launched, tmp_path):
 def test_real_images_and_imagenet_weights(row, recipe, launched, real_data):
     assert (
         differences(
-            row, recipe=recipe, profile="demo", data=real_data / "coco-sample"
+            row, recipe=recipe, profile="tiny", data=real_data / "coco-sample"
         ).first_failure
         is None
     )

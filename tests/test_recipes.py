@@ -39,7 +39,7 @@ def test_every_setting_of_the_paper_recipe_says_where_it_comes_from():
     )
 
 
-@pytest.mark.parametrize("profile", ["smoke", "demo", "quick", "full"])
+@pytest.mark.parametrize("profile", ["smoke", "tiny", "small", "demo", "quick", "full"])
 @pytest.mark.parametrize("recipe", ["paper", "1x"])
 def test_every_row_resolves(recipe, profile):
     catalog = Catalog.load(recipe, profile)

@@ -85,6 +85,7 @@ def _those_that_fit_the_first(entries: list[_Entry]) -> tuple[list[_Entry], list
     for entry in entries:
         place, summary = entry.place, entry.run.record.summary
         needs = {("row", place.row): place.experiment, ("code", entry.impl): place.code}
+        needs[f"overrides of {entry.impl}", place.row] = place.overrides
         if summary:
             needs["scorer", ""] = summary.scorer.partition("-")[2]  # either library will do
         if all(chosen.get(what, value) == value for what, value in needs.items()):

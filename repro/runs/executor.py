@@ -10,7 +10,15 @@ from typing import Self
 
 import numpy as np
 
-from repro.backend.run_files import LOG, PREDICTIONS, RECORD, SPEC, START_PREDICTIONS, WORKER_OUTPUT
+from repro.backend.run_files import (
+    LEVELS,
+    LOG,
+    PREDICTIONS,
+    RECORD,
+    SPEC,
+    START_PREDICTIONS,
+    WORKER_OUTPUT,
+)
 from repro.backend.spec import RunSpec
 from repro.data.split import Detections
 from repro.errors import InputError, RunError

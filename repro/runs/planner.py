@@ -1,5 +1,6 @@
 """From a request to run specs. Nothing is started here."""
 
+import json
 from collections.abc import Sequence
 from functools import cache
 from importlib import util
@@ -147,6 +148,7 @@ class Planner:
             return []
         catalog = self.catalog
         setup = self._setup(spec)
+        overrides = spec.recipe.baselines.get(spec.impl)
         return [
             Place(
                 setup=setup,
@@ -158,6 +160,7 @@ class Planner:
                 experiment=key.experiment_key(spec),
                 code=spec.code,
                 against=row.against,
+                overrides=json.dumps(overrides, sort_keys=True) if overrides else "",
                 absences=absences(spec.recipe),
             )
             for name, row in catalog.rows.items()

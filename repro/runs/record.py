@@ -47,11 +47,12 @@ class Place(BaseModel, frozen=True):
     code: str  # that it counts as; after `--resume`, other code than it began with
     against: str | None = None  # the row that a row of the user's is judged against
     absences: dict[str, str] = {}  # why an implementation cannot run the row, by its name
+    overrides: str = ""  # the row's changes to this implementation's config, as JSON
 
     @property
-    def cell(self) -> tuple[str, str, str, str]:
+    def cell(self) -> tuple[str, ...]:
         """Equal for runs of one implementation that differ by seed alone."""
-        return self.setup.key, self.row, self.experiment, self.code
+        return self.setup.key, self.row, self.experiment, self.code, self.overrides
 
 
 class Record(BaseModel, frozen=True):
