@@ -94,7 +94,7 @@ HARMLESS = {
         "(class_loss.flip(0) @ samples.weights.flip(0))",
     ),
     "gradients accumulated pair by pair": Change("backend/device.py", "_FULL_SIZE_IMAGE // 2", "1"),
-    "SGD not fused": Change("engine/train.py", "fused=True", "fused=False"),
+    "SGD not fused": Change("engine/train.py", "momentum, fused=True", "momentum"),
     "batch norm not folded": Change(
         "model/backbone.py",
         "conv2d(x, conv.weight * scale[:, None, None, None], shift, conv.stride[0])",

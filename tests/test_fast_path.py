@@ -195,7 +195,7 @@ def test_under_bf16_boxes_stay_in_32_bits_and_nms_still_removes_copies():
     with torch.no_grad(), device.autocast():
         features = model.pyramid(model.backbone(torch.randn(1, 3, 320, 1312)))
         [(boxes, scores, labels)] = model.roi_head.detect(features, far, size)
-        proposals, _ = model.rpn.propose(features, size)
+        proposals = model.rpn.propose(features, size).boxes
     assert features[2].dtype == torch.bfloat16
     assert boxes.dtype == scores.dtype == proposals.dtype == torch.float32
     assert sorted(labels.tolist()) == list(range(80))

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import write_dataset, write_json
 
-from repro.data import download
+from repro import cli
 from repro.report.gather import comparisons, stored_runs
 from repro.report.tables import write_tables
 
@@ -65,7 +65,7 @@ def table(file, first_heading):
     "file", [file for file in PAGES if any(commands(file))], ids=lambda file: file.name
 )
 def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypatch, tmp_path):
-    monkeypatch.setattr(download, "download_coco", lambda root, *_: write_dataset(root))
+    monkeypatch.setattr(cli.data, "download_coco", lambda root, *_: write_dataset(root))
     data, written = write_dataset(tmp_path / "DIR"), "\n".join(commands(file))
     for name in ("COCO_FOLDER", "bccd", "coco-sample", "coco-mini", "photos"):
         shutil.copytree(data, tmp_path / name)
