@@ -49,7 +49,8 @@ def test_what_changes_it(file, old, new, changes, monkeypatch, tmp_path):
 @pytest.mark.parametrize("impl", ["repro", "mmdet"])
 def test_it_covers_every_file_that_python_imports(impl):
     known = implementation(impl)
-    script = f"import sys, {known.reference.partition(':')[0]}, repro.backend.actions; print(*sys.modules)"
+    module = known.reference.partition(":")[0]
+    script = f"import sys, {module}, repro.backend.actions; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name for name in modules if name.partition(".")[0] in ("repro", "baselines")}
     covered = {
