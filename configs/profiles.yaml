@@ -64,7 +64,7 @@ demo:
     pyramid: {channels: 32}
     rpn: {train_proposals: 1000}
     roi: {samples: 32, fc_width: 256}
-    train: {steps: 160, batch: 2, rate: 0.02, warmup_steps: 20}
+    train: {steps: 120, batch: 2, rate: 0.02, warmup_steps: 20}
   detector_settings:
     train: {rate: 0.01}
 
