@@ -351,3 +351,17 @@ def test_runs_with_other_changes_to_the_baseline_are_not_seeds(parts, command, n
         Path("mine.yaml").write_text(json.dumps({"rows": {"x": row}}))
         assert command(flags, f"--seeds {seeds} --out out").status == 0
     assert Path("out/x.csv").read_text().count("measured") == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_frozen"),
+    [
+        ([], True),
+        (["backbone.timm=resnet18"], True),
+        (["backbone.weights=random"], False),
+        (["backbone.module=parts.py:Stairs"], False),
+        (["backbone.module=parts.py:Stairs", "backbone.frozen=true"], True),
+    ],
+)
+def test_a_profile_freezes_only_pretrained_weights(settings, is_frozen):
+    assert recipe_of("1c", *settings, profile="quick").backbone.frozen == is_frozen

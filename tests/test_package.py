@@ -1,11 +1,14 @@
 """The package as it is installed, away from the checkout."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from helpers import write_dataset
+from test_manual import commands
 
 ROOT = Path(__file__).parent.parent
 
@@ -52,3 +55,20 @@ def test_it_runs_the_main_job_from_an_empty_folder_and_writes_only_where_it_says
     }
     assert "It is unclear in 1c" in (folder / "out/report.html").read_text()
     assert site / "repro/py.typed" in installed
+
+
+@pytest.mark.slow
+def test_the_page_on_own_code_works_from_a_wheel(tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    site, folder = tmp_path / "site", tmp_path / "folder"
+    subprocess.run([*pip, "install", "--no-deps", "--target", site, ROOT], check=True)
+    shutil.copytree(ROOT / "examples", folder)
+    write_dataset(folder / "DIR")
+    for line in commands(ROOT / "docs/own-code.md"):
+        shorter = " --steps 1 --repeats 1" if line.startswith("throughput") else ""
+        arguments = f"{line} --profile smoke{shorter}".split()
+        environment = os.environ | {"PYTHONPATH": str(site)}
+        subprocess.run(
+            [site / "bin/fpn-repro", *arguments], cwd=folder, env=environment, check=True
+        )
+    assert "tab:table1-verdicts" in (folder / "study/table1.tex").read_text()

@@ -41,7 +41,8 @@ def ladder(
     chosen = choose_rows(catalog, comma_list(rows), proposals=proposals)
     of_baseline = comma_list(baseline_rows)
     if of_baseline:
-        of_baseline = choose_rows(catalog, of_baseline, proposals=proposals)
+        named = choose_rows(catalog, of_baseline, proposals=proposals)
+        of_baseline = [row for row in named if row in chosen]
     result = climb(request, chosen, comma_list(steps), comma_list(impl), of_baseline, seeds)
     for rungs in result.rungs.values():
         write_ladder(rungs, result.out).show()

@@ -13,6 +13,7 @@ from repro.data.geometry import Size
 from repro.data.plan import Plan, prediction_view
 from repro.data.scenes import generated_scenes
 from repro.errors import InputError, UnsupportedError, unknown
+from repro.report import conditions
 from repro.report.speeds import Speed
 from repro.runs.implementations import IMPLEMENTATIONS, contenders, implementation, title_of
 from repro.runs.launcher import run_all
@@ -50,7 +51,7 @@ class Benchmark:
 
     @property
     def model(self) -> str:
-        return f"ResNet-{self.recipe.backbone.depth} at short side {self.recipe.input.short_side}"
+        return conditions.model(self.recipe.model_dump())
 
     @property
     def images(self) -> str:

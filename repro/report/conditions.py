@@ -31,7 +31,7 @@ def title(comparison: Comparison) -> str:
 
 def training(comparison: Comparison, *, with_budget: bool = True) -> Iterator[str]:
     """One sentence, or none if no run has finished."""
-    describe = _model_and_budget if with_budget else _model
+    describe = _model_and_budget if with_budget else model
     if scales := sorted({describe(record.settings) for record in comparison.records}):
         yield f"Trained with {'; '.join(scales)}."
 
@@ -51,7 +51,7 @@ def changed_settings(comparison: Comparison, without: Collection[str] = ()) -> I
         yield f"Changed settings: {', '.join(changes)}."
 
 
-def _model(settings: dict[str, Any]) -> str:
+def model(settings: dict[str, Any]) -> str:
     backbone = settings["backbone"]
     own_class = (backbone.get("module") or "").rpartition(":")[2]
     name = backbone.get("timm") or own_class or f"ResNet-{backbone['depth']}"
@@ -61,4 +61,4 @@ def _model(settings: dict[str, Any]) -> str:
 
 def _model_and_budget(settings: dict[str, Any]) -> str:
     train = settings["train"]
-    return f"{_model(settings)}, for {train['steps']} steps of {train['batch']} images"
+    return f"{model(settings)}, for {train['steps']} steps of {train['batch']} images"

@@ -1,6 +1,7 @@
 """The implementations that can do a run. Nothing heavy is imported until a worker starts."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import util
@@ -53,6 +54,8 @@ class KnownImplementation:
         return Code(ours.files | files, ours.libraries | theirs.libraries)
 
     def load(self) -> Any:
+        if not self.is_users:
+            return pkgutil.resolve_name(self.reference)
         kind = load_class(self.reference)
         if missing := [name for name in _REQUIRED_METHODS if not hasattr(kind, name)]:
             raise InputError(

@@ -179,6 +179,9 @@ class Catalog:
         custom_row = row.settings if row_name in self.custom.rows else {}
         chosen = _merge(_layer(self.custom, row.task), custom_row, self.overrides)
         settings = _merge(self._built_in_layers(row.task), row.settings, chosen)
+        _thaw_untrained_backbone(
+            settings, is_chosen="frozen" in _merge(row.settings, chosen).get("backbone", {})
+        )
         valid = list(setting_names(self.base.settings))
         for name in setting_names(settings):
             if name not in valid:
@@ -228,6 +231,13 @@ def anchor_set(name: str) -> AnchorSet:
 
 def setting_names(layer: Layer) -> Iterator[str]:
     return (f"{section}.{key}" for section, settings in layer.items() for key in settings)
+
+
+def _thaw_untrained_backbone(settings: Layer, is_chosen: bool) -> None:
+    """A profile freezes pretrained weights. It must not keep a user's idea from being trained."""
+    backbone = settings["backbone"]
+    if not is_chosen and (backbone["module"] or backbone["weights"] == "random"):
+        backbone["frozen"] = False
 
 
 def _check_weights(recipe: Recipe, style_given: bool) -> None:
