@@ -14,6 +14,7 @@ from repro import api
 from repro.backend.checkpoint import load_model, save_model
 from repro.engine.sparse_route import is_exact
 from repro.harness.parity import check_parity
+from repro.model.detector import Detector
 from repro.model.fpn import FPN
 from repro.runs.record import read_record
 from repro.settings.request import Request
@@ -365,3 +366,9 @@ def test_runs_with_other_changes_to_the_baseline_are_not_seeds(parts, command, n
 )
 def test_a_profile_freezes_only_pretrained_weights(settings, is_frozen):
     assert recipe_of("1c", *settings, profile="quick").backbone.frozen == is_frozen
+
+
+@pytest.mark.parametrize("row", ["1c", "1d", "1e", "1f", "p2-p5"])
+def test_the_papers_pyramids_keep_their_sparse_route(row):
+    model = Detector(recipe_of(row), 1)
+    assert is_exact(model.pyramid, model.backbone_channels)

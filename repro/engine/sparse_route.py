@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from repro.model.patches import cut_patches
 from repro.user_code.parts import seeded
-from repro.user_code.trial import random_maps
 
 _TOLERANCE = 1e-8  # in float64, relative to the largest value
 _CELLS = 12  # on each level, besides its corners
+_CANVAS = (96, 64)  # small, since every run waits for this, in float64
 
 
 def is_exact(pyramid: nn.Module, channels_in: dict[int, int]) -> bool:
@@ -26,14 +26,12 @@ def is_exact(pyramid: nn.Module, channels_in: dict[int, int]) -> bool:
 
     with seeded(0, "sparse route"), torch.enable_grad():
         trial: Any = deepcopy(pyramid).to("cpu", torch.float64).requires_grad_().train()
-        features = {
-            k: maps.double().requires_grad_() for k, maps in random_maps(channels_in).items()
-        }
+        features = {level: _random_map(level, count) for level, count in channels_in.items()}
         inputs = [*features.values(), *trial.parameters()]
-        whole = trial(features)
-        cells = {level: _some_cells(maps) for level, maps in whole.items()}
-        dense = _with_gradients(cut_patches(whole, cells), inputs)
         try:
+            whole = trial(features)
+            cells = {level: _some_cells(maps) for level, maps in whole.items()}
+            dense = _with_gradients(cut_patches(whole, cells), inputs)
             sparse = _with_gradients(trial.patches(features, cells), inputs)
         except Exception:  # such as a layer that was replaced by one with no `at_cells`
             return False
@@ -42,6 +40,12 @@ def is_exact(pyramid: nn.Module, channels_in: dict[int, int]) -> bool:
         and (found - expected).abs().max() <= _TOLERANCE * expected.abs().max()
         for found, expected in zip(sparse, dense, strict=True)
     )
+
+
+def _random_map(level: int, channels: int) -> Tensor:
+    """[2, C, H, W]"""
+    size = [side >> level for side in _CANVAS]
+    return torch.randn(2, channels, *size, dtype=torch.float64, requires_grad=True)
 
 
 def _some_cells(maps: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def refuse_unreached(parameters: Iterable[tuple[str, Tensor]]) -> None:
         )
 
 
-def random_maps(channels: Mapping[int, int]) -> dict[int, Tensor]:
+def _random_maps(channels: Mapping[int, int]) -> dict[int, Tensor]:
     """{level: [N, C, H, W]} as of trial images."""
     return {level: _random_map(count, trial_size(level)) for level, count in channels.items()}
 
@@ -53,7 +53,7 @@ def _outputs(recipe: Recipe, parts: Mapping[str, nn.Module]) -> list[Tensor]:
         maps = backbone(_random_map(3, TRIAL_CANVAS))
         outputs += [maps[level] for level in channels]
     if "pyramid." in parts:
-        maps = parts["pyramid."](random_maps(channels))
+        maps = parts["pyramid."](_random_maps(channels))
         check_maps("The pyramid", maps, recipe.levels, _IMAGES, recipe.pyramid.channels)
         outputs += maps.values()
     for prefix, head in parts.items():
