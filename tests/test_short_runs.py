@@ -99,6 +99,12 @@ def test_cached_features_change_no_weight(impl, row, data, command):
     assert len(list(Path("kept").iterdir())) > len(stored)
 
 
+def test_the_stages_of_a_row_share_their_features(data, command):
+    flags = f"{TRAIN} --set backbone.frozen=true --feature-cache kept --row"
+    assert command(flags, "5b").status == 0
+    assert len({file.name.partition("-")[0] for file in Path("kept").iterdir()}) == 1
+
+
 def test_the_cache_keeps_to_its_bound_and_is_removed_unless_named(data, command):
     flags = f"{TRAIN} --row 1c --set backbone.frozen=true"
     command(flags, "--feature-cache kept --feature-cache-gb 0.0001 --out bounded")

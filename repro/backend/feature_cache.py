@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from repro.backend.run_files import WEIGHTS
 from repro.backend.spec import RunSpec
 from repro.files import atomic, digest, file_digest
 from repro.user_code.reference import by_content
@@ -71,6 +72,11 @@ def _channels_last(maps: Tensor) -> Tensor:
 
 def _backbone_key(spec: RunSpec) -> str:
     """All that decides the backbone's function. Rows and seeds share it where they can."""
+    for needed in spec.needs:
+        is_the_start = spec.start_from == needed.folder / WEIGHTS
+        is_alike = needed.recipe.backbone == spec.recipe.backbone
+        if is_the_start and is_alike and needed.recipe.backbone.frozen:
+            return _backbone_key(needed)  # that run has left the backbone as it was
     settings = spec.recipe.backbone.model_dump(mode="json", exclude={"weights"})
     earlier_model = spec.start_from and file_digest(spec.start_from)
     weights = spec.imagenet_digest or spec.seed
