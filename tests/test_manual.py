@@ -157,7 +157,7 @@ def test_the_table_of_speeds():
         }
         for finding in stored
     }
-    lines = table("docs/benchmarks.md", "Task") + table("docs/benchmarks.md", "Other images")
+    lines = table("docs/benchmarks.md", "Task") + table("docs/benchmarks.md", "Other workloads")
     assert len(lines) == len(stored)
     for _, ours, theirs, lead, *_ in lines:
         rates = {impl: speed["images_per_s"] for impl, speed in by_file[ours].items()}
