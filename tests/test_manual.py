@@ -70,7 +70,8 @@ def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypa
     for name in ("COCO_FOLDER", "bccd", "coco-sample", "coco-mini", "photos"):
         shutil.copytree(data, tmp_path / name)
     shutil.copytree(ROOT / "results/gate", tmp_path / "results/gate")
-    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    for folder in (tmp_path, tmp_path / "examples"):
+        shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
     (tmp_path / "results/coco-mini").mkdir()
     shutil.copy(ROOT / "results/coco-mini/study.yaml", tmp_path / "results/coco-mini")
     shutil.copy(data / "annotations/instances_val2017.json", tmp_path)
@@ -138,13 +139,19 @@ def test_the_readmes_table():
         assert scores == [f"{statistics.fmean(values):.1f}" for values in by_source]
 
 
-@pytest.mark.parametrize("folder", ["generated-demo", "bccd-quick"])
+@pytest.mark.parametrize(
+    "folder",
+    sorted(runs.parent for runs in ROOT.glob("results/**/runs")),
+    ids=lambda folder: folder.name,
+)
 def test_a_stored_table_is_what_its_records_give(folder, tmp_path):
-    runs, unreadable = stored_runs(ROOT / "results" / folder)
-    [comparison] = [table for table in comparisons(runs) if table.table == 1]
-    write_tables(comparison, tmp_path)
+    runs, unreadable = stored_runs(folder)
+    for comparison in comparisons(runs):
+        write_tables(comparison, tmp_path)
     assert unreadable == []
-    assert text(tmp_path / "table1.csv") == text(f"results/{folder}/table1.csv")
+    stored = list(folder.glob("*.csv"))
+    assert stored
+    assert [text(tmp_path / file.name) for file in stored] == [text(file) for file in stored]
 
 
 def test_the_table_of_speeds():
