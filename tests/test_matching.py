@@ -68,7 +68,7 @@ def test_labels_are_the_plain_methods(row, recipe_name, scale, size, boxes, copi
     assert_plain_labels(recipe, size, boxes * copies)
 
 
-@pytest.mark.parametrize("row", ["1a", "1b", "1c", "1f"])
+@pytest.mark.parametrize("row", ["1a", "1b", "1c", pytest.param("1f", marks=pytest.mark.slow)])
 def test_labels_on_real_boxes_at_full_size(row, real_data):
     split = read_annotations(real_data / "coco-sample/annotations/instances_val2017.json")
     recipe = recipe_of(row, profile="full")

@@ -64,7 +64,9 @@ def test_an_image_with_no_positive_anchor(row, launched, tmp_path):
     assert differences(row, *settings, data=write_dataset(tmp_path)).first_failure is None
 
 
-@pytest.mark.parametrize(("row", "recipe"), [("1c", "paper"), ("joint", "1x")])
+@pytest.mark.parametrize(
+    ("row", "recipe"), [("1c", "paper"), pytest.param("joint", "1x", marks=pytest.mark.slow)]
+)
 def test_real_images_and_imagenet_weights(row, recipe, launched, real_data):
     assert (
         differences(

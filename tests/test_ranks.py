@@ -72,7 +72,7 @@ def wait_for_steps(folder, process, count=1):
     ("impl", "row", "batch", "nproc"),
     [
         ("repro", "joint", 6, 2),
-        ("mmdet", "1c", 6, 2),
+        pytest.param("mmdet", "1c", 6, 2, marks=SLOW),
         pytest.param("repro", "1c", 16, 2, marks=SLOW),
         pytest.param("repro", "1c", 16, 8, marks=SLOW),
         pytest.param("repro", "joint", 16, 8, marks=SLOW),
@@ -92,7 +92,8 @@ def test_any_number_of_ranks_gives_the_run_of_one(impl, row, batch, nproc, comma
     assert_same_run(alone, together)
 
 
-@pytest.mark.parametrize("nproc", [2, pytest.param(8, marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("nproc", [2, 8])
 def test_a_rank_that_sees_only_empty_images(nproc, tmp_path):
     """Commands leave such images out of training, so this gives the workers its own split."""
     settings = ["train.batch=16", "train.steps=3", "input.val_images=null", "roi.score_floor=0"]
@@ -136,7 +137,8 @@ sys.ps1 = Probe()  # among the first things that the shutdown frees
 """
 
 
-@pytest.mark.parametrize("row", ["1c", pytest.param("2c", marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("row", ["1c", "2c"])
 def test_two_torchrun_nodes(row, command, monkeypatch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(ABORT_IF_GLOO_OUTLIVES_PYTHON)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -230,6 +232,7 @@ def test_killed_at_random_moments_a_run_ends_with_the_very_same_weights(impl, ki
     assert_same_run(resumed, finish(start(tmp_path, flags, "--out undisturbed")), tolerance=0)
 
 
+@SLOW
 def test_a_rank_with_nothing_to_predict_and_a_loss_that_stops_every_rank(tmp_path):
     flags = "--row 1c --set train.batch=4 --set input.val_images=1 --nproc 2"
     fine, diverging = (

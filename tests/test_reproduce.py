@@ -163,7 +163,7 @@ def test_a_missing_baseline_says_how_to_get_it(command, launched, monkeypatch):
     assert 'pip install ".[mmdet]"' in result.err
 
 
-@pytest.mark.parametrize("row", ["1c", "2a", "joint"])
+@pytest.mark.parametrize("row", ["1c", pytest.param("2a", marks=pytest.mark.slow), "joint"])
 @pytest.mark.parametrize("impl", ["repro", "mmdet"])
 def test_bf16_starts_from_nearly_the_same_loss(impl, row, command, tmp_path):
     losses = []
@@ -208,13 +208,14 @@ def test_detection_rows_share_the_runs_that_they_depend_on(command, launched, no
         assert not torch.equal(unshared["roi_head.fc1.weight"], shared["roi_head.fc1.weight"])
 
 
+@pytest.mark.slow
 def test_resnet_101_rows_run_when_named(command, launched, no_plots):
     runs = command("reproduce detection --profile smoke --rows 5c,5d --json").json
     assert [run["row"] for run in runs] == ["c", "c", "d", "d"]
     assert {spec.recipe.backbone.depth for spec in launched} == {101}
 
 
-def test_ablations_that_mmdetection_lacks_are_marked_ours_only(command, launched):
+def test_ablations_that_mmdetection_lacks_are_marked_ours_only(command, launched, no_plots):
     assert "ours only" in command(SMOKE, "--rows head-per-level,p2-p5").out
     assert [spec.impl for spec in launched] == ["repro", "repro", "mmdet"]
     assert "ours only" in command("reproduce detection --profile smoke --rows image-relative").out

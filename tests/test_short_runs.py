@@ -18,6 +18,7 @@ from repro.kernels.ranking import best_first
 from repro.metrics.coverage import cover, place_objects
 from repro.runs import planner
 from repro.runs.curve_plan import CurvePlan, plan_curve
+from repro.runs.feature_folder import FeatureFolder
 from repro.runs.record import read_log
 from repro.settings.request import Request
 
@@ -82,10 +83,12 @@ def test_a_curve_starts_at_step_0_and_stays_within_its_share(steps, val_images, 
 
 
 @pytest.mark.parametrize(("impl", "row"), [("repro", "1c"), ("repro", "1a"), ("mmdet", "1c")])
-def test_cached_features_change_no_weight(impl, row, data, command):
+def test_cached_features_change_no_weight(impl, row, data, command, monkeypatch):
     flags = f"{TRAIN} --row {row} --impl {impl} --set backbone.frozen=true --set train.batch=1"
     flags += " --set train.images_per_loss=1 --set train.steps=8"
-    uncached = command(flags, "--feature-cache-gb 0 --out uncached").json
+    with monkeypatch.context() as patch:
+        patch.setattr(FeatureFolder, "serves", lambda *_: False)
+        uncached = command(flags, "--out uncached").json
     filling = command(flags, "--feature-cache kept --out filling")
     assert "features will take about" in filling.err
     stored = sorted(Path("kept").iterdir())

@@ -358,7 +358,7 @@ def test_exported_weights_load_into_mmdetection_and_come_back_unchanged(row, com
     assert load_card(tmp_path / "changed.safetensors").recipe.rpn.test_proposals == 5
 
 
-@pytest.mark.parametrize("row", ["1a", "2a"])
+@pytest.mark.parametrize("row", ["1a", pytest.param("2a", marks=pytest.mark.slow)])
 def test_imagenet_weights_from_a_file_reach_the_backbone_and_the_conv5_head(row, command, tmp_path):
     imagenet = torchvision.models.resnet18().state_dict()
     torch.save(imagenet, tmp_path / "r18.pth", _use_new_zipfile_serialization=False)

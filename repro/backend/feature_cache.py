@@ -20,6 +20,7 @@ from repro.files import atomic, digest, file_digest
 from repro.user_code.reference import by_content
 
 type Maps = dict[int, Tensor]  # level -> [N, C, H, W]
+type Entry = dict[str, Tensor]  # one map, under the name of its order in memory
 type Backbone = Callable[[Tensor], Maps]
 
 
@@ -42,32 +43,41 @@ class FeatureCache:
         return {level: torch.cat([maps[level] for maps in per_image]) for level in self._levels}
 
     def _features(self, image: Tensor) -> Maps:
-        pixels = _channels_last(image).numpy()
-        name = f"{self._backbone_key}-{image.shape[2]}-{xxhash.xxh3_128_hexdigest(pixels)}"
+        [(layout, pixels)] = _as_stored(image).items()
+        content = xxhash.xxh3_128_hexdigest(pixels.numpy())
+        name = f"{self._backbone_key}-{layout}-{image.shape[2]}-{content}"
         files = {level: self._folder / f"{name}-C{level}.safetensors" for level in self._levels}
         with suppress(OSError, SafetensorError):
-            return {k: load_file(file)["map"].permute(0, 3, 1, 2) for k, file in files.items()}
+            return {level: _as_computed(load_file(file)) for level, file in files.items()}
 
         maps = self._backbone(image)
+        entries = {level: _as_stored(maps[level]) for level in self._levels}
         if self._has_room:
-            self._store({file: _channels_last(maps[level]) for level, file in files.items()})
-        return {level: maps[level] for level in self._levels}
+            self._store({files[level]: entry for level, entry in entries.items()})
+        return {level: _as_computed(entry) for level, entry in entries.items()}
 
-    def _store(self, maps: dict[Path, Tensor]) -> None:
+    def _store(self, entries: dict[Path, Entry]) -> None:
         with suppress(OSError, SafetensorError):  # another run may rename or delete files meanwhile
             used = sum(file.stat().st_size for file in self._folder.glob("[!.]*.safetensors"))
-            needed = sum(values.nbytes for values in maps.values())
+            needed = sum(maps.nbytes for entry in entries.values() for maps in entry.values())
             self._has_room = used + needed <= self._most_bytes
             if not self._has_room:
                 return
-            for file, values in maps.items():
+            for file, entry in entries.items():
                 with atomic(file) as partial:
-                    save_file({"map": values}, partial)
+                    save_file(entry, partial)
 
 
-def _channels_last(maps: Tensor) -> Tensor:
-    """[N, H, W, C]"""
-    return maps.permute(0, 2, 3, 1).contiguous()
+def _as_stored(maps: Tensor) -> Entry:
+    """The order in memory is kept, as it chooses the next layer's kernel and so its rounding."""
+    if maps.stride(1) == 1:
+        return {"NHWC": maps.permute(0, 2, 3, 1).contiguous()}
+    return {"NCHW": maps.contiguous()}
+
+
+def _as_computed(entry: Entry) -> Tensor:
+    """[N, C, H, W]"""
+    return entry["NHWC"].permute(0, 3, 1, 2) if "NHWC" in entry else entry["NCHW"]
 
 
 def _backbone_key(spec: RunSpec) -> str:

@@ -29,7 +29,7 @@ class FeatureFolder:
 
     def serves(self, recipe: Recipe, device: str) -> bool:
         """A GPU computes features in less time than it takes to read them."""
-        return recipe.has_frozen_backbone and device == "cpu" and self.most_bytes > 0
+        return recipe.has_frozen_backbone and device == "cpu"
 
     def expected_bytes(self, specs: Iterable[RunSpec]) -> int:
         """What these runs will store. Each implementation has features of its own."""
