@@ -20,9 +20,10 @@ from repro.report.anchor_tables import SetResult, coverage_tables, csv_lines
 from repro.report.finding import Finding
 from repro.report.grid import Grid, csv_text
 from repro.runs.progress import messages
-from repro.settings.catalog import AnchorSet, ImageScale, anchor_set, named_anchor_sets
+from repro.settings.catalog import anchor_set, named_anchor_sets
 from repro.settings.recipe import Recipe
 from repro.settings.request import DataSource, Request
+from repro.settings.written import AnchorSet, ImageScale
 lazy from repro.metrics.anchor_search import fit_anchors
 lazy from repro.report.anchor_plots import coverage_plots, first_cell
 lazy from repro.report.style import save

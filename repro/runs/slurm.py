@@ -14,8 +14,8 @@ lazy import submitit
 from repro.errors import InputError, unknown
 from repro.files import digest
 from repro.runs.process import search_path
-from repro.settings.catalog import Slurm
 from repro.settings.request import Request
+from repro.settings.written import Slurm
 lazy from repro.runs.slurm_job import Resumable
 
 FOLDER = "slurm"  # in --out, for each job's script and output

@@ -6,90 +6,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import ValidationError
 
 from repro.errors import InputError, unknown
 from repro.files import RESOURCES
-from repro.settings.recipe import CODE_SETTINGS, Options, Recipe, Settings, Task
+from repro.settings.recipe import Recipe, Task
+from repro.settings.written import AnchorSet, Layer, Profile, RecipeFile, Row, resolve_paths
 from repro.settings.yaml_files import explain, parse_yaml, read_settings, read_yaml
 
 CONFIGS = RESOURCES / "configs"
-Layer = dict[str, dict[str, Any]]  # section -> setting -> value
-
-
-class _Written(Settings):
-    """What users write by hand, and so mistype."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keys_are_known(cls, content: Any) -> Any:
-        for key in content if isinstance(content, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(str(unknown("key", str(key), cls.model_fields)))
-        return content
-
-
-class Row(_Written):
-    """An architecture from one of the paper's tables, or a step on the way to one."""
-
-    table: int | str | None = None  # None for a run that only others need
-    title: str = ""
-    task: Task = "rpn"
-    settings: Layer = {}
-    proposals_from: str | None = None  # the RPN row whose proposals a Fast R-CNN row reads
-    start_from: str | None = None  # the row whose weights this one starts from
-    same_as: str | None = None  # the row whose runs answer this one too
-    against: str | None = None  # the row that this one is judged against, in that row's table
-    mmdet: Options | None = None  # changes to MMDetection's config, by dotted path
-    by_default: bool = True  # False: run only when named, or at the `full` profile
-
-
-class Profile(Settings):
-    seconds_per_step: dict[Task, float]  # on two CPU cores, for the estimate
-    settings: Layer = {}
-    detector_settings: Layer = {}
-
-
-class ImageScale(_Written):
-    short_side: PositiveInt
-    object_scale: PositiveFloat
-
-
-class AnchorSet(_Written):
-    title: str = ""
-    fitted_at: ImageScale | None = None  # at any other scale, the sizes follow the objects
-    settings: Layer
-
-
-class Slurm(_Written):
-    """What each job asks for, unless a flag says otherwise."""
-
-    partition: str | None = None
-    account: str | None = None
-    minutes: PositiveInt | None = None
-
-
-class RecipeFile(_Written):
-    extends: str | None = None
-    settings: Layer = {}
-    detector_settings: Layer = {}  # on top, for every task but `rpn`
-    rows: dict[str, Row] = {}
-    detection_rows: list[str] | None = None  # what `reproduce detection` runs unless told
-    slurm: Slurm = Slurm()
-    stated: list[str] = []
-    inferred: dict[str, str] = {}
-    departures: dict[str, str] = {}
-
-    def with_paths_from(self, folder: Path) -> Self:
-        rows = {
-            name: row.model_copy(update={"settings": _with_paths_from(folder, row.settings)})
-            for name, row in self.rows.items()
-        }
-        layers = {
-            "settings": _with_paths_from(folder, self.settings),
-            "detector_settings": _with_paths_from(folder, self.detector_settings),
-        }
-        return self.model_copy(update={"rows": rows, **layers})
 
 
 @dataclass(frozen=True)
@@ -133,7 +58,7 @@ class Catalog:
             base=read_settings(recipes[base_name], RecipeFile),
             custom=custom,
             profile=Profile(**profiles[profile]),
-            overrides=_with_paths_from(Path(), _parse_overrides(overrides)),
+            overrides=resolve_paths(Path(), _parse_overrides(overrides)),
             rows=rows,
         )
         return catalog._with_anchors(anchor_set(anchors)) if anchors else catalog
@@ -285,17 +210,6 @@ def _check_row_links(rows: Mapping[str, Row]) -> None:
 
 def _makes_proposals(row: Row, rows: Mapping[str, Row]) -> bool:
     return _makes_proposals(rows[row.same_as], rows) if row.same_as else row.task == "rpn"
-
-
-def _with_paths_from(folder: Path, layer: Layer) -> Layer:
-    """Makes the paths of the user's code, and of a model to fine-tune, absolute."""
-    layer = _merge(layer)  # a copy
-    for setting in (*CODE_SETTINGS, "train.fine_tune"):
-        section, name = setting.split(".")
-        value = layer.get(section, {}).get(name)
-        if isinstance(value, str) and (".py:" in value or name == "fine_tune"):
-            layer[section][name] = str(folder.resolve() / Path(value).expanduser())
-    return layer
 
 
 def _layer(source: RecipeFile | Profile, task: Task) -> Layer:
