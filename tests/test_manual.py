@@ -18,6 +18,7 @@ from repro.report.tables import write_tables
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+STUDY = ROOT / "results/coco-mini/README.md"
 SCALED = (
     "reproduce",
     "ladder",
@@ -67,13 +68,11 @@ def table(file, first_heading):
 def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypatch, tmp_path):
     monkeypatch.setattr(cli.data, "download_coco", lambda root, *_: write_dataset(root))
     data, written = write_dataset(tmp_path / "DIR"), "\n".join(commands(file))
-    for name in ("COCO_FOLDER", "bccd", "coco-sample", "coco-mini", "photos"):
+    for name in ("COCO_FOLDER", "bccd", "coco-sample", "photos"):
         shutil.copytree(data, tmp_path / name)
     shutil.copytree(ROOT / "results/gate", tmp_path / "results/gate")
     for folder in (tmp_path, tmp_path / "examples"):
         shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
-    (tmp_path / "results/coco-mini").mkdir()
-    shutil.copy(ROOT / "results/coco-mini/study.yaml", tmp_path / "results/coco-mini")
     shutil.copy(data / "annotations/instances_val2017.json", tmp_path)
     found = [
         annotation | {"score": 0.5}
@@ -113,7 +112,7 @@ def test_the_commands_run_at_the_smoke_profile(file, command, no_plots, monkeypa
         assert result.status == 0, (line, result.err)
 
 
-@pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
+@pytest.mark.parametrize("file", [*PAGES, STUDY], ids=lambda file: file.name)
 def test_links(file):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text(file)):
         linked = file.parent / target if target else file
@@ -152,6 +151,14 @@ def test_a_stored_table_is_what_its_records_give(folder, tmp_path):
     stored = list(folder.glob("*.csv"))
     assert stored
     assert [text(tmp_path / file.name) for file in stored] == [text(file) for file in stored]
+
+
+def test_the_studys_table():
+    for row, *scores in table(STUDY, "AR1000, mean of three seeds"):
+        for steps, score in zip((125, 500, 1250), scores, strict=False):
+            runs = csv.DictReader(text(STUDY.parent / f"steps-{steps}/table1.csv").splitlines())
+            ours = [run for run in runs if (run["row"], run["source"]) == (row[1], "repro")]
+            assert score == f"{statistics.fmean(float(run['AR1000']) for run in ours):.1f}"
 
 
 def test_the_table_of_speeds():
