@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from repro.kernels.winograd import Conv3x3, as_map, pointwise_dilation
+from repro.kernels.pointwise import Conv1x1, as_map, has_only_avx2, pointwise_dilation
+from repro.kernels.winograd import Conv3x3
 
 _LARGE_MAP = 750_000  # values; on fewer, PyTorch's 3x3 kernels are the quickest
+_SMALL_MAP = 200_000  # the same for their gradients with AVX2 alone, which are slow
 _PLAIN = ContextVar("plain", default=False)
 
 
@@ -36,11 +38,24 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
         stride = 1
     if kernel == 3 and eager_on_cpu(x) and _our_3x3_is_quicker(x, weight, stride):
         return Conv3x3.apply(x, weight.to(x.dtype), bias.to(x.dtype), stride)
+    if kernel == 1 and eager_on_cpu(x) and _has_slow_gradient(x, weight):
+        return Conv1x1.apply(x, weight, bias, stride)
     dilation = pointwise_dilation() if kernel == 1 and eager_on_cpu(x) else 1
     return F.conv2d(x, weight, bias, stride, kernel // 2, dilation)
 
 
+def _has_slow_gradient(x: Tensor, weight: Tensor) -> bool:
+    is_trained = weight.requires_grad and torch.is_grad_enabled()
+    return is_trained and _prefers_blas() and x.numel() >= _SMALL_MAP
+
+
+def _prefers_blas() -> bool:
+    return has_only_avx2() and not torch.is_autocast_enabled("cpu")
+
+
 def _our_3x3_is_quicker(x: Tensor, weight: Tensor, stride: int) -> bool:
+    if _has_slow_gradient(x, weight):
+        return True
     if x.numel() < _LARGE_MAP or _PLAIN.get():
         return False
     if stride > 1:  # only the kernel's gradient gains
@@ -71,8 +86,8 @@ def max_pool(x: Tensor) -> Tensor:
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`F.linear` of [T, C], which on a CPU is done as a 1x1 convolution."""
-    if not eager_on_cpu(rows) or not len(rows):
+    """`F.linear` of [T, C], which some CPUs do more quickly as a 1x1 convolution."""
+    if not eager_on_cpu(rows) or not len(rows) or _prefers_blas():
         return F.linear(rows, weight, bias)
     kernel = weight[:, None, None].permute(0, 3, 1, 2)
     result = conv2d(as_map(rows), kernel, bias)

@@ -15,7 +15,9 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.grad import conv2d_input, conv2d_weight
+from torch.nn.grad import conv2d_input
+
+from repro.kernels.pointwise import as_map, kernel_gradient, pointwise_dilation
 
 _TILE = 4  # a tile writes 4x4 cells
 _POINTS = 36  # and reads 6x6
@@ -59,26 +61,10 @@ class Conv3x3(torch.autograd.Function):
         needs_x, needs_weight, needs_bias, _ = context.needs_input_grad
         return (
             _input_gradient(x, weight, gradient, context.stride) if needs_x else None,
-            _kernel_gradient(x, gradient, context.stride) if needs_weight else None,
+            _gradient_of_taps(x, gradient, context.stride) if needs_weight else None,
             gradient.sum(dim=(0, 2, 3)) if needs_bias else None,
             None,
         )
-
-
-def as_map(rows: Tensor) -> Tensor:
-    """[T, C] as a channels-last map [1, C, 1, T].
-
-    On some chips a 1x1 convolution is twice as fast as `matmul`.
-    """
-    return rows.contiguous()[None, None].permute(0, 3, 1, 2)
-
-
-def pointwise_dilation() -> int:
-    """On one thread, PyTorch gives an undilated 1x1 convolution to a slow kernel.
-
-    Dilating a 1x1 kernel changes nothing else.
-    """
-    return 2 if torch.get_num_threads() == 1 else 1
 
 
 def _winograd(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -116,7 +102,7 @@ def _input_gradient(x: Tensor, weight: Tensor, gradient: Tensor, stride: int) ->
     return conv2d_input(x.shape, weight, gradient, stride, padding=1)
 
 
-def _kernel_gradient(x: Tensor, gradient: Tensor, stride: int) -> Tensor:
+def _gradient_of_taps(x: Tensor, gradient: Tensor, stride: int) -> Tensor:
     """[outputs, inputs, 3, 3] A tap is one of the kernel's nine positions."""
     taps = _taps_by_winograd(x, gradient) if stride == 1 else _taps_directly(x, gradient, stride)
     kernel = taps.unflatten(0, (3, 3)).permute(2, 3, 0, 1)
@@ -145,11 +131,7 @@ def _taps_directly(x: Tensor, gradient: Tensor, stride: int) -> Tensor:
 
 def _products(inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> Tensor:
     """[P, O, I] `b.T @ a` for P pairs of a [T, I] and b [T, O]."""
-    products = []
-    for a, b in zip(inputs, outputs, strict=True):
-        shape = (b.shape[1], a.shape[1], 1, 1)
-        products.append(conv2d_weight(as_map(a), shape, as_map(b), dilation=pointwise_dilation()))
-    return torch.stack(products)[..., 0, 0]
+    return torch.stack([kernel_gradient(a, b) for a, b in zip(inputs, outputs, strict=True)])
 
 
 def _transformed_tiles(x: Tensor, matrix: Tensor, border: int) -> Iterator[Tensor]:
