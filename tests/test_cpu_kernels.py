@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision import ops
 
-from repro.kernels import sparse_pooling, winograd
+from repro.kernels import pointwise, sparse_pooling, winograd
 from repro.kernels.convolution import conv2d, max_pool
 from repro.model import roi_pooling
 
@@ -105,3 +105,18 @@ def test_the_fixed_shape_pooling_of_a_gpu_is_the_same_function(recipe, monkeypat
     monkeypatch.setattr(roi_pooling, "eager_on_cpu", lambda _: False)
     monkeypatch.setattr(roi_pooling, "_MOST_POOLED_VALUES", 50 * 4 * 7 * 7)  # so, in three calls
     assert_same_with_gradients(ours, pooling(features, boxes, sizes), list(features.values()))
+
+
+@settings(max_examples=40)
+@given(seeds, st.integers(1, 3), sides, sides, st.sampled_from([1, 2]), st.booleans())
+def test_the_1x1_convolution_by_either_library(seed, count, height, width, stride, by_blas):
+    torch.manual_seed(seed)
+    inputs = (
+        random_map(count, 9, height, width),
+        random_map(5, 9, 1, 1),
+        torch.randn(5).double().requires_grad_(),
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pointwise, "has_only_avx2", lambda: by_blas)
+        ours = pointwise.Conv1x1.apply(*inputs, stride)
+        assert_same_with_gradients(ours.relu_(), F.conv2d(*inputs, stride).relu(), inputs)

@@ -20,6 +20,7 @@ with collector_paused():
     from repro.backend import loader_process, ranks
     from repro.backend.run_files import OUTCOME, WORKER_OUTPUT
     from repro.files import write_text
+    from repro.runs.busy_machine import give_way_when_busy
     from repro.runs.perform import perform
 
 
@@ -34,6 +35,7 @@ def main(folders: Iterable[Path]) -> None:
         except BrokenPipeError:  # the launcher was killed
             raise SystemExit(1) from None
 
+    give_way_when_busy()
     for number, folder in enumerate(folders):
         if number:
             gc.collect()  # the model of the run before

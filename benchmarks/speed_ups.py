@@ -1,0 +1,133 @@
+"""What each speed-up buys: `python benchmarks/speed_ups.py DATA_FOLDER`.
+
+One real image at the `full` profile goes through the network with each speed-up switched off in
+turn. The variants take turns, and each one's quickest time counts.
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from repro.backend.device import Device
+from repro.backend.live_state import copy_into
+from repro.backend.source import Source
+from repro.backend.weights import first_weights
+from repro.data.plan import Plan
+from repro.engine.loader import Batches
+from repro.engine.predict import build_model
+from repro.kernels import convolution, pointwise
+from repro.model import backbone, roi_pooling, rpn
+from repro.model.detector import Batch, Detector
+from repro.model.rpn import AnchorSamples
+from repro.runs.planner import Planner
+from repro.settings.request import Request
+
+REPEATS = 3
+# The recipe, the row, and whether it is trained
+WORKLOADS = {
+    "RPN training": ("paper", "1c", True),
+    "Faster R-CNN training": ("1x", "joint", True),
+    "Faster R-CNN inference": ("1x", "joint", False),
+}
+
+
+def dense_rpn_losses(
+    model: Detector, features: dict[int, Tensor], samples: AnchorSamples
+) -> dict[str, Tensor]:
+    return model.rpn.dense_losses(features, samples)
+
+
+def dense_lone_rpn(model: Detector, batch: Batch, samples: AnchorSamples) -> dict[str, Tensor]:
+    return dense_rpn_losses(model, model.features(batch), samples)
+
+
+def unfolded_norm(norm: backbone.FrozenNorm, conv: nn.Conv2d, x: Tensor) -> Tensor:
+    x = convolution.conv2d(x, conv.weight, torch.zeros(len(conv.weight)), conv.stride[0])
+    return F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias)
+
+
+def sorted_scores(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(descending=True, stable=True)[:, :count]
+
+
+def never(*_: object) -> bool:
+    return False
+
+
+def switched_off() -> dict[str, list[AbstractContextManager[object]]]:
+    return {
+        "Nothing": [nullcontext()],
+        "The sparse route": [
+            patch.multiple(
+                Detector, _rpn_losses=dense_rpn_losses, _losses_of_lone_rpn=dense_lone_rpn
+            )
+        ],
+        "Winograd and our 3x3 gradients": [patch.object(convolution, "_our_3x3_is_quicker", never)],
+        "BLAS for gradients": [
+            patch.object(module, "has_only_avx2", never) for module in (convolution, pointwise)
+        ],
+        "Folded batch norm": [patch.object(backbone.FrozenNorm, "forward", unfolded_norm)],
+        "Sparse RoI pooling": [patch.object(roi_pooling, "eager_on_cpu", never)],
+        "Max pooling with no indices": [
+            patch.object(
+                backbone, "max_pool", partial(F.max_pool2d, kernel_size=3, stride=2, padding=1)
+            )
+        ],
+        "Ranking with no full sort": [patch.object(rpn, "best_first", sorted_scores)],
+    }
+
+
+def one_pass(recipe_name: str, row: str, training: bool, out: Path) -> Callable[[], None]:
+    settings = ["train.batch=1", "train.images_per_loss=1", "input.train_images=16"]
+    request = Request(
+        data=Path(sys.argv[1]), recipe=recipe_name, profile="full", overrides=settings, out=out
+    )
+    spec = Planner(request, [row]).row_spec(row, "repro", seed=0)
+    model = build_model(spec.recipe, len(spec.classes), Device())
+    tensors = model.state_dict()
+    copy_into(tensors, first_weights({name: tensors[name].shape for name in tensors}, spec))
+    source = Source(spec.train_split)
+    [views] = Plan(source.split, spec.recipe, seed=0).groups(0)
+    [batch] = Batches(spec.recipe, source, Device(), training=training)[views]
+
+    def run() -> None:
+        if training:
+            model.zero_grad()
+            sum(model(batch).values()).backward()
+        else:
+            with torch.no_grad():
+                model.predict(batch)
+
+    return run
+
+
+def quickest_times(run: Callable[[], None]) -> dict[str, float]:
+    run()
+    quickest: dict[str, float] = {}
+    for _ in range(REPEATS):
+        for name, patches in switched_off().items():
+            with ExitStack() as switches:
+                for switch in patches:
+                    switches.enter_context(switch)
+                began = time.perf_counter()
+                run()
+                seconds = time.perf_counter() - began
+            quickest[name] = min(seconds, quickest.get(name, seconds))
+    return quickest
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    for title, workload in WORKLOADS.items():
+        times = quickest_times(one_pass(*workload, Path(scratch)))
+        print(f"{title}: {times['Nothing']:.2f} s")
+        for name, seconds in times.items():
+            print(f"  without {name}: {seconds / times['Nothing']:.2f} times as long")
