@@ -1,10 +1,12 @@
 """Times every command: `python benchmarks/commands.py DATA_FOLDER ANNOTATION_FILE`.
 
 The small inputs are generated scenes and the `smoke` profile. The large ones are the folder of
-photographs, and the annotation file with made-up results. Each time is that of one whole process.
+photographs, and the annotation file with made-up results. Each time is that of one whole process,
+and memory is the peak of the largest process that it starts.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -35,31 +37,41 @@ COMMANDS = {
         f"small.json {FEW} few-1.json",
         "large.json --truth many.json --results many-1.json",
     ),
-    "train": (f"{SMOKE} --json", "--data photos --set train.steps=60 --json"),
+    "compare": (
+        "few-0.json few-1.json --truth few.json",
+        "many-0.json many-1.json --truth many.json",
+    ),
+    "train": (f"{SMOKE} --json", "--data photos --profile small --set train.steps=30 --json"),
     "evaluate": ("0.safetensors", "1.safetensors --data photos"),
     "predict": ("0.safetensors scenes/val2017/0001.jpg", "1.safetensors photos/val2017"),
     "weights export": ("0.safetensors 0.pth", "1.safetensors 1.pth"),
     "weights import": ("0.pth small.safetensors", "1.pth large.safetensors"),
     "reproduce rpn": (SMOKE, None),
     "reproduce detection": (SMOKE, None),
-    "parity": (SMOKE, ""),
+    "reproduce rpn --rows pafpn": (f"{SMOKE} --recipe examples/pafpn.yaml", None),
+    "reproduce detection --dry-run": (SMOKE, "--data photos --profile full --seeds 10"),
+    "ladder rpn": (f"{SMOKE} --rows a,c", None),
+    "status": ("outputs", None),
+    "parity": (SMOKE, None),
     "throughput": (SMOKE, None),
-    "report": ("results/throughput", "outputs"),
+    "report": ("results/throughput", "results/coco-mini"),
 }
 
 
-def seconds(folder: Path, command: str, size: int) -> float:
-    began = time.perf_counter()
+def measured(folder: Path, command: str, size: int) -> str:
     arguments = [sys.executable, "-m", "repro", *command.split(), *COMMANDS[command][size].split()]
-    finished = subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
-    ended = time.perf_counter()
-    if finished.returncode and not (
-        command == "gate check" and finished.stdout
-    ):  # any verdict will do
-        sys.exit(f"{command} failed: {finished.stderr}")
+    answer, messages = folder / "answer", folder / "messages"
+    with answer.open("w") as stdout, messages.open("w") as stderr:
+        began = time.perf_counter()
+        process = subprocess.Popen(arguments, cwd=folder, stdout=stdout, stderr=stderr)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+    is_a_verdict = command == "gate check" and answer.stat().st_size
+    if status and not is_a_verdict:
+        sys.exit(f"{command} failed: {messages.read_text()}")
     if command == "train":
-        shutil.copy(json.loads(finished.stdout)["weights"], folder / f"{size}.safetensors")
-    return ended - began
+        shutil.copy(json.loads(answer.read_text())["weights"], folder / f"{size}.safetensors")
+    return f"{seconds:.1f} s, {usage.ru_maxrss / 1e6:.1f} GB"
 
 
 with tempfile.TemporaryDirectory() as name:
@@ -69,7 +81,8 @@ with tempfile.TemporaryDirectory() as name:
         inputs | {"photos": Path(sys.argv[1]), "many.json": Path(sys.argv[2])}
     ).items():
         (folder / link).symlink_to(target.resolve())
-    shutil.copytree(RESOURCES / "results/throughput", folder / "results/throughput")
+    for copied in ("results/throughput", "results/coco-mini", "examples"):
+        shutil.copytree(RESOURCES / copied, folder / copied)
     for stem in ("few", "many"):
         for seed in (0, 1):
             write_results(
@@ -81,7 +94,6 @@ with tempfile.TemporaryDirectory() as name:
     write_results(folder / "proposals.json", read_annotations(folder / "many.json"), 1000, every=5)
     for command, both in COMMANDS.items():
         times = [
-            f"{seconds(folder, command, size):.1f} s" if both[size] is not None else ""
-            for size in (0, 1)
+            measured(folder, command, size) if both[size] is not None else "" for size in (0, 1)
         ]
         print(f"| `{command}` | {' | '.join(times)} |", flush=True)

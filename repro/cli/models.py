@@ -14,6 +14,8 @@ from repro.settings.request import Request
 lazy from repro.harness import single
 lazy from repro.harness.exchange import export_weights, import_weights
 lazy from repro.harness.predict import Predictor, predict_folder
+lazy from repro.runs.busy_machine import give_way_when_busy
+lazy from repro.runs.process import keep_freed_memory
 lazy from repro.user_code.reference import users_frames
 
 app = typer.Typer()
@@ -86,6 +88,8 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """A model's boxes on any images, as COCO results and as pictures."""
+    keep_freed_memory()
+    give_way_when_busy()
     predictor = Predictor(
         weights,
         proposer,

@@ -1,6 +1,8 @@
 """Starts and stops the process of a worker."""
 
+import ctypes
 import os
+import platform
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +21,15 @@ STOPPING = "Stopping. The same command carries on from here."
 # fragment what is kept.
 _MALLOC = ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
 _KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's numbers for the first two
+
+
+def keep_freed_memory() -> None:
+    """As a worker does, for a command that runs the network itself."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 
 def start(
