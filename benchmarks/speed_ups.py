@@ -1,7 +1,8 @@
 """What each speed-up buys: `python benchmarks/speed_ups.py DATA_FOLDER`.
 
 One real image at the `full` profile goes through the network with each speed-up switched off in
-turn. The variants take turns, and each one's quickest time counts.
+turn. The variants take turns, and each one's quickest time counts. Workers keep freed
+memory, and so does this.
 """
 
 import sys
@@ -9,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -29,6 +29,7 @@ from repro.model import backbone, roi_pooling, rpn
 from repro.model.detector import Batch, Detector
 from repro.model.rpn import AnchorSamples
 from repro.runs.planner import Planner
+from repro.runs.process import keep_freed_memory
 from repro.settings.request import Request
 
 REPEATS = 3
@@ -77,11 +78,6 @@ def switched_off() -> dict[str, list[AbstractContextManager[object]]]:
         ],
         "Folded batch norm": [patch.object(backbone.FrozenNorm, "forward", unfolded_norm)],
         "Sparse RoI pooling": [patch.object(roi_pooling, "eager_on_cpu", never)],
-        "Max pooling with no indices": [
-            patch.object(
-                backbone, "max_pool", partial(F.max_pool2d, kernel_size=3, stride=2, padding=1)
-            )
-        ],
         "Ranking with no full sort": [patch.object(rpn, "best_first", sorted_scores)],
     }
 
@@ -125,6 +121,7 @@ def quickest_times(run: Callable[[], None]) -> dict[str, float]:
     return quickest
 
 
+keep_freed_memory()
 with tempfile.TemporaryDirectory() as scratch:
     for title, workload in WORKLOADS.items():
         times = quickest_times(one_pass(*workload, Path(scratch)))

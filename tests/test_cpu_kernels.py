@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torchvision import ops
 
 from repro.kernels import pointwise, sparse_pooling, winograd
-from repro.kernels.convolution import conv2d, max_pool
+from repro.kernels.convolution import conv2d
 from repro.model import roi_pooling
 
 seeds = st.integers(0, 10**6)
@@ -57,13 +57,6 @@ def test_winograd_in_32_bits_is_within_2e_5_of_the_largest_value():
     assert type(ours.grad_fn).__name__ == "Conv3x3Backward"
     expected = F.conv2d(x.double(), weight.double(), padding=1).float()
     assert_same_with_gradients(ours, expected, [x, weight], 2e-5)
-
-
-@given(seeds, sides, sides)
-def test_max_pooling(seed, height, width):
-    torch.manual_seed(seed)
-    x = random_map(2, 3, height, width).detach()
-    assert torch.equal(max_pool(x), F.max_pool2d(x, 3, 2, 1))
 
 
 @settings(max_examples=60)

@@ -67,24 +67,6 @@ def _our_3x3_is_quicker(x: Tensor, weight: Tensor, stride: int) -> bool:
     return channels >= 128 and count * height * width >= 10 * channels and min(height, width) > 7
 
 
-def max_pool(x: Tensor) -> Tensor:
-    """3x3 at stride 2, with padding 1.
-
-    PyTorch's CPU kernel also works out indices, and slowly in 16 bits.
-    """
-    height, width = x.shape[2:]
-    if not eager_on_cpu(x) or x.requires_grad or height % 2 or width % 2:
-        return F.max_pool2d(x, 3, stride=2, padding=1)
-    x = x.permute(0, 2, 3, 1)
-    for axis in (1, 2):
-        # Output i is the largest of inputs 2i and 2i + 1, and past the first, of 2i - 1.
-        even, odd = x.unflatten(axis, (-1, 2)).unbind(axis + 1)
-        x = even.maximum(odd)
-        past_first = x.shape[axis] - 1
-        x.narrow(axis, 1, past_first).clamp_(min=odd.narrow(axis, 0, past_first))
-    return x.permute(0, 3, 1, 2)
-
-
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`F.linear` of [T, C], which some CPUs do more quickly as a 1x1 convolution."""
     if not eager_on_cpu(rows) or not len(rows) or _prefers_blas():

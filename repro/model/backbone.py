@@ -3,9 +3,10 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.kernels.convolution import conv2d, max_pool
+from repro.kernels.convolution import conv2d
 from repro.settings.recipe import Backbone
 
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
@@ -91,7 +92,7 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> dict[int, Tensor]:
         # ReLU and max pooling commute, and this way round ReLU has a quarter of the cells.
-        x = max_pool(self.bn1(self.conv1, images)).relu_()
+        x = F.max_pool2d(self.bn1(self.conv1, images), 3, stride=2, padding=1).relu_()
         features = {}
         for level, layer in enumerate(
             [self.layer1, self.layer2, self.layer3, self.layer4], start=2
