@@ -6,6 +6,7 @@ and memory is the peak of the largest process that it starts.
 """
 
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -71,11 +72,11 @@ def measured(folder: Path, command: str, size: int) -> str:
         sys.exit(f"{command} failed: {messages.read_text()}")
     if command == "train":
         shutil.copy(json.loads(answer.read_text())["weights"], folder / f"{size}.safetensors")
-    return f"{seconds:.1f} s, {usage.ru_maxrss / 1e6:.1f} GB"
+    return f"{seconds:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
 
 
-with tempfile.TemporaryDirectory() as name:
-    folder, scenes = Path(name), generated_scenes()
+def write_inputs(folder: Path) -> None:
+    scenes = generated_scenes()
     inputs = {"scenes": scenes, "few.json": scenes / "annotations/instances_val2017.json"}
     for link, target in (
         inputs | {"photos": Path(sys.argv[1]), "many.json": Path(sys.argv[2])}
@@ -92,8 +93,20 @@ with tempfile.TemporaryDirectory() as name:
                 seed=seed,
             )
     write_results(folder / "proposals.json", read_annotations(folder / "many.json"), 1000, every=5)
+
+
+def main(folder: Path) -> None:
+    # In another process, because a command's peak memory starts from that of this one.
+    writer = multiprocessing.Process(target=write_inputs, args=[folder])
+    writer.start()
+    writer.join()
     for command, both in COMMANDS.items():
         times = [
             measured(folder, command, size) if both[size] is not None else "" for size in (0, 1)
         ]
         print(f"| `{command}` | {' | '.join(times)} |", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
