@@ -50,7 +50,10 @@ COMMANDS = {
     "reproduce rpn": (SMOKE, None),
     "reproduce detection": (SMOKE, None),
     "reproduce rpn --rows pafpn": (f"{SMOKE} --recipe examples/pafpn.yaml", None),
-    "reproduce detection --dry-run": (SMOKE, "--data photos --profile full --seeds 10"),
+    "reproduce detection --dry-run": (
+        SMOKE,
+        "--data photos --profile full --rows a,c,f --seeds 10",
+    ),
     "ladder rpn": (f"{SMOKE} --rows a,c", None),
     "status": ("outputs", None),
     "parity": (SMOKE, None),
