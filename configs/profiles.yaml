@@ -54,7 +54,7 @@ small:
 # depth and steps. The backbone is frozen, and sees each image one way, so its features are cached.
 # Detectors keep all 1,000 proposals: a briefly trained RPN ranks whole classes below its best 300.
 demo:
-  seconds_per_step: {rpn: 0.13, fast: 0.3, faster: 0.4}
+  seconds_per_step: {rpn: 0.13, fast: 0.8, faster: 0.4}
   settings:
     input:
       <<: &geometry {short_side: 640, long_side: 960, object_scale: 0.8, canvas_aspects: [1], flip_probability: 0}
