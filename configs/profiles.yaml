@@ -66,7 +66,7 @@ demo:
     roi: {samples: 32, fc_width: 256}
     train: {steps: 120, batch: 2, rate: 0.02, warmup_steps: 20}
   detector_settings:
-    train: {rate: 0.01}
+    train: {rate: 0.005}  # row f diverges at twice that
 
 quick:
   seconds_per_step: {rpn: 0.1, fast: 0.4, faster: 0.6}
