@@ -72,7 +72,7 @@ def switched_off() -> dict[str, list[AbstractContextManager[object]]]:
                 Detector, _rpn_losses=dense_rpn_losses, _losses_of_lone_rpn=dense_lone_rpn
             )
         ],
-        "Winograd and our 3x3 gradients": [patch.object(convolution, "_our_3x3_is_quicker", never)],
+        "Winograd": [patch.object(convolution, "_winograd_is_quicker", never)],
         "BLAS for gradients": [
             patch.object(module, "has_only_avx2", never) for module in (convolution, pointwise)
         ],

@@ -11,6 +11,7 @@ from torchvision import ops
 
 from repro.kernels import pointwise, sparse_pooling, winograd
 from repro.kernels.convolution import conv2d
+from repro.kernels.tap_by_tap import TapByTap
 from repro.model import roi_pooling
 
 seeds = st.integers(0, 10**6)
@@ -34,19 +35,75 @@ def assert_same_with_gradients(ours, expected, inputs, tolerance=1e-11):
         torch.testing.assert_close(actual, wanted, rtol=0, atol=tolerance * largest)
 
 
-@settings(max_examples=40)
-@given(seeds, st.integers(1, 3), sides, sides, st.sampled_from([1, 2]), st.sampled_from([3, 1100]))
-def test_the_3x3_convolution(seed, count, height, width, stride, tiles_at_once):
+def convolution_inputs(count, height, width, side):
+    bias = torch.randn(5).double().requires_grad_()
+    return random_map(count, 9, height, width), random_map(5, 9, side, side), bias
+
+
+@settings(max_examples=60)
+@given(
+    seeds,
+    st.integers(1, 3),
+    sides,
+    sides,
+    st.sampled_from([27, 200_000]),
+    st.sampled_from([0, 0.02, 0.2, 1]),
+    st.booleans(),
+)
+def test_winograd(seed, count, height, width, values_at_once, share_read, by_blas):
     torch.manual_seed(seed)
-    inputs = (
-        random_map(count, 3, height, width),
-        random_map(5, 3, 3, 3),
-        torch.randn(5).double().requires_grad_(),
-    )
+    inputs = convolution_inputs(count, height, width, side=3)
+    is_read = torch.rand(count, 1, height, width) < share_read  # elsewhere the gradient is zero
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "_TILES_AT_ONCE", tiles_at_once)
-        ours = winograd.Conv3x3.apply(*inputs, stride)
-        assert_same_with_gradients(ours.relu_(), F.conv2d(*inputs, stride, 1).relu(), inputs)
+        patch.setattr(winograd, "_VALUES_AT_ONCE", values_at_once)
+        patch.setattr(pointwise, "has_only_avx2", lambda: by_blas)
+        ours = winograd.Winograd.apply(*inputs).relu_()
+        expected = F.conv2d(*inputs, padding=1).relu()
+        torch.testing.assert_close(ours, expected, rtol=0, atol=1e-10)
+        assert_same_with_gradients(ours * is_read, expected * is_read, inputs)
+
+
+def test_winograd_skips_no_tile_whose_gradient_is_tiny_or_nan():
+    torch.manual_seed(0)
+    x, weight, bias = (part.float() for part in convolution_inputs(1, 16, 16, side=3))
+    upstream = torch.zeros(1, 5, 16, 16)
+    upstream[0, 0, 1, 1] = 1e-30  # its square is zero in 32 bits
+    upstream[0, 0, 14, 14] = torch.nan
+    [found] = torch.autograd.grad(winograd.Winograd.apply(x, weight, bias), x, upstream)
+    [expected] = torch.autograd.grad(F.conv2d(x, weight, bias, padding=1), x, upstream)
+    torch.testing.assert_close(found[..., :8, :8], expected[..., :8, :8], rtol=0, atol=1e-34)
+    assert found[..., 14, 14].isnan().all()
+
+
+@settings(max_examples=60)
+@given(seeds, st.integers(1, 3), sides, sides, st.integers(1, 5), st.integers(1, 2), st.booleans())
+def test_the_gradient_tap_by_tap(seed, count, height, width, side, stride, by_blas):
+    torch.manual_seed(seed)
+    inputs = convolution_inputs(count, height, width, side)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pointwise, "has_only_avx2", lambda: by_blas)
+        ours = TapByTap.apply(*inputs, stride).relu_()
+        assert_same_with_gradients(ours, F.conv2d(*inputs, stride, side // 2).relu(), inputs)
+
+
+@pytest.mark.parametrize("side", [1, 3])
+def test_a_maps_gradient_stays_channels_last(side):
+    """Or each layer before it would copy its maps, forth and back."""
+    x, weight, bias = convolution_inputs(2, 12, 12, side)
+    result = TapByTap.apply(x, weight, bias, 2)
+    [gradient] = torch.autograd.grad(result, x, torch.ones_like(result))
+    assert gradient.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_32_bit_map_can_be_trained_on_under_autocast():
+    torch.manual_seed(0)
+    x = random_map(1, 16, 220, 220, dtype=torch.float32)
+    weight = random_map(8, 16, 3, 3, dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = conv2d(x, weight, torch.zeros(8), stride=2)
+        expected = F.conv2d(x, weight, stride=2, padding=1)
+    assert type(ours.grad_fn).__name__ == "TapByTapBackward"
+    assert_same_with_gradients(ours, expected, [x, weight], 2e-2)
 
 
 def test_winograd_in_32_bits_is_within_2e_5_of_the_largest_value():
@@ -54,7 +111,7 @@ def test_winograd_in_32_bits_is_within_2e_5_of_the_largest_value():
     x = random_map(1, 128, 78, 82, dtype=torch.float32)
     weight = random_map(128, 128, 3, 3, dtype=torch.float32)
     ours = conv2d(x, weight, torch.zeros(128))
-    assert type(ours.grad_fn).__name__ == "Conv3x3Backward"
+    assert type(ours.grad_fn).__name__ == "WinogradBackward"
     expected = F.conv2d(x.double(), weight.double(), padding=1).float()
     assert_same_with_gradients(ours, expected, [x, weight], 2e-5)
 
@@ -98,18 +155,3 @@ def test_the_fixed_shape_pooling_of_a_gpu_is_the_same_function(recipe, monkeypat
     monkeypatch.setattr(roi_pooling, "eager_on_cpu", lambda _: False)
     monkeypatch.setattr(roi_pooling, "_MOST_POOLED_VALUES", 50 * 4 * 7 * 7)  # so, in three calls
     assert_same_with_gradients(ours, pooling(features, boxes, sizes), list(features.values()))
-
-
-@settings(max_examples=40)
-@given(seeds, st.integers(1, 3), sides, sides, st.sampled_from([1, 2]), st.booleans())
-def test_the_1x1_convolution_by_either_library(seed, count, height, width, stride, by_blas):
-    torch.manual_seed(seed)
-    inputs = (
-        random_map(count, 9, height, width),
-        random_map(5, 9, 1, 1),
-        torch.randn(5).double().requires_grad_(),
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pointwise, "has_only_avx2", lambda: by_blas)
-        ours = pointwise.Conv1x1.apply(*inputs, stride)
-        assert_same_with_gradients(ours.relu_(), F.conv2d(*inputs, stride).relu(), inputs)

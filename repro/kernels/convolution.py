@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from repro.kernels.pointwise import Conv1x1, as_map, has_only_avx2, pointwise_dilation
-from repro.kernels.winograd import Conv3x3
+from repro.kernels.pointwise import as_kernel, as_map, as_rows, has_only_avx2, pointwise_dilation
+from repro.kernels.tap_by_tap import TapByTap
+from repro.kernels.winograd import Winograd
 
 _LARGE_MAP = 750_000  # values; on fewer, PyTorch's 3x3 kernels are the quickest
-_SMALL_MAP = 200_000  # the same for their gradients with AVX2 alone, which are slow
+_SMALL_MAP = 200_000  # the same with AVX2 alone, where they are slower
 _PLAIN = ContextVar("plain", default=False)
 
 
@@ -36,41 +37,48 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
         # With AVX2, oneDNN's backward pass of such a narrow, strided 1x1 convolution is faulty.
         x = x[..., ::stride, ::stride]
         stride = 1
-    if kernel == 3 and eager_on_cpu(x) and _our_3x3_is_quicker(x, weight, stride):
-        return Conv3x3.apply(x, weight.to(x.dtype), bias.to(x.dtype), stride)
-    if kernel == 1 and eager_on_cpu(x) and _has_slow_gradient(x, weight):
-        return Conv1x1.apply(x, weight, bias, stride)
-    dilation = pointwise_dilation() if kernel == 1 and eager_on_cpu(x) else 1
+    if not eager_on_cpu(x):
+        return F.conv2d(x, weight, bias, stride, padding=kernel // 2)
+    if kernel == 3 and stride == 1 and _winograd_is_quicker(x, weight):
+        return Winograd.apply(x, weight, bias)
+    if _has_slow_gradient(x, weight, stride):
+        # Autocast does not reach into a backward pass, so that is given the narrowed tensors.
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        return TapByTap.apply(x.to(dtype), weight.to(dtype), bias.to(dtype), stride)
+    dilation = pointwise_dilation() if kernel == 1 else 1
     return F.conv2d(x, weight, bias, stride, kernel // 2, dilation)
 
 
-def _has_slow_gradient(x: Tensor, weight: Tensor) -> bool:
-    is_trained = weight.requires_grad and torch.is_grad_enabled()
-    return is_trained and _prefers_blas() and x.numel() >= _SMALL_MAP
+def _winograd_is_quicker(x: Tensor, weight: Tensor) -> bool:
+    """Its saving outweighs its transforms only with many channels and cells."""
+    if _PLAIN.get() or torch.is_autocast_enabled("cpu"):  # 16 bits are too few for the transforms
+        return False
+    count, channels, height, width = x.shape
+    if has_only_avx2():
+        is_wide = channels >= 128 and count * height * width >= channels
+        return x.numel() >= _SMALL_MAP and (is_wide or _is_trained(weight))
+    is_wide = channels >= 128 and count * height * width >= 10 * channels
+    return x.numel() >= _LARGE_MAP and is_wide and min(height, width) > 7
+
+
+def _has_slow_gradient(x: Tensor, weight: Tensor, stride: int) -> bool:
+    if not _is_trained(weight):
+        return False
+    if _prefers_blas():
+        return x.numel() >= _SMALL_MAP
+    return weight.shape[-1] == 3 and stride > 1 and x.numel() >= _LARGE_MAP
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled()
 
 
 def _prefers_blas() -> bool:
     return has_only_avx2() and not torch.is_autocast_enabled("cpu")
 
 
-def _our_3x3_is_quicker(x: Tensor, weight: Tensor, stride: int) -> bool:
-    if _has_slow_gradient(x, weight):
-        return True
-    if x.numel() < _LARGE_MAP or _PLAIN.get():
-        return False
-    if stride > 1:  # only the kernel's gradient gains
-        return weight.requires_grad
-    if torch.is_autocast_enabled("cpu"):  # 16 bits are too few for Winograd's transforms
-        return False
-    # Winograd's saving outweighs its transforms only with many channels and cells.
-    count, channels, height, width = x.shape
-    return channels >= 128 and count * height * width >= 10 * channels and min(height, width) > 7
-
-
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`F.linear` of [T, C], which some CPUs do more quickly as a 1x1 convolution."""
     if not eager_on_cpu(rows) or not len(rows) or _prefers_blas():
         return F.linear(rows, weight, bias)
-    kernel = weight[:, None, None].permute(0, 3, 1, 2)
-    result = conv2d(as_map(rows), kernel, bias)
-    return result.permute(0, 2, 3, 1).flatten(0, 2)
+    return as_rows(conv2d(as_map(rows), as_kernel(weight), bias))

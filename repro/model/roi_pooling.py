@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import roi_align, roi_pool
 
@@ -55,7 +56,10 @@ class RoiPooling(nn.Module):
             in_cells = boxes[chosen] / 2**level
             parts.append(pool(feature, images[chosen], in_cells, self.settings.pooled_side))
         original_order = levels.argsort(stable=True).argsort()
-        return torch.cat(parts).index_select(0, original_order).permute(0, 3, 1, 2)
+        pooled = torch.cat(parts)
+        # As an embedding, whose gradient is copied by whole rows.
+        reordered = F.embedding(original_order, pooled.flatten(1)).view_as(pooled)
+        return reordered.permute(0, 3, 1, 2)
 
     def _pool_with_fixed_shapes(
         self, maps: dict[int, Tensor], images: Tensor, boxes: Tensor, levels: Tensor
