@@ -3,6 +3,7 @@
 import json
 from itertools import repeat
 
+import psutil
 import pytest
 import torch
 from helpers import share_alike
@@ -40,6 +41,47 @@ def test_implementations_take_turns(command, launched, tmp_path):
         "ResNet-18 at short side 64"
         in json.loads(next(tmp_path.glob("out/*.finding.json")).read_text())["answer"]
     )
+
+
+NOTING = """
+from repro import api
+
+class Noting(api.Ours):
+    def train(self, source, start, step_log):
+        step_log.watchers.insert(0, self.note)
+        super().train(source, start, step_log)
+
+    def note(self, done, _):
+        with open({file!r}, "a") as file:
+            print(type(self).__name__, done, file=file)
+
+class Failing(Noting):
+    def note(self, done, _):
+        super().note(done, _)
+        assert done < 3, "planted"
+"""
+
+
+def test_interleaved_by_steps_one_works_at_a_time_and_a_failure_ends_all(command, tmp_path):
+    notes = tmp_path / "notes.txt"
+    (tmp_path / "noting.py").write_text(NOTING.format(file=str(notes)))
+    children = psutil.Process().children()
+    result = command(SMOKE, "--interleave steps --impl noting.py:Noting,noting.py:Failing")
+    assert (result.status, "planted" in result.err) == (2, True)
+    turns = [f"{name} {step}" for step in (1, 2, 3) for name in ("Noting", "Failing")]
+    assert notes.read_text().splitlines() == turns
+    assert psutil.Process().children() == children
+
+
+def test_inference_can_be_interleaved_by_steps(command):
+    [speed] = command(SMOKE, "--interleave steps --inference --impl repro --repeats 1").json
+    assert speed["images_per_s"] > 0
+    assert speed["flops_per_image"] > 1e6
+
+
+def test_several_ranks_are_not_interleaved_by_steps(command):
+    result = command(SMOKE, "--interleave steps --nproc 2")
+    assert (result.status, "one rank" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize(

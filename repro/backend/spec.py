@@ -23,6 +23,7 @@ class Timing(NamedTuple):
 
     steps: int
     counts_flops: bool  # in one more step
+    waits_for_turn: bool = False  # after each report of progress, for a line on standard input
 
 
 class RunSpec(BaseModel, frozen=True, extra="forbid"):

@@ -24,7 +24,7 @@ def measure(actions: Actions) -> dict[str, float]:
     """Counting FLOPs slows a step down, so it takes one more after the timed ones."""
     spec = actions.spec
     assert spec.timing is not None
-    timed_steps, counts_flops = spec.timing
+    timed_steps, counts_flops, _ = spec.timing
     device = Device(spec.device, spec.precision)
     measured = {}
     counter = FlopCounterMode(display=False)

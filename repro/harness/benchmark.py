@@ -17,9 +17,11 @@ from repro.report import conditions
 from repro.report.speeds import Speed
 from repro.runs.implementations import IMPLEMENTATIONS, contenders, implementation, title_of
 from repro.runs.launcher import run_all
+from repro.runs.outcome import Outcome
 from repro.runs.planner import Planner
 from repro.runs.progress import messages
 from repro.runs.record import read_log
+from repro.runs.turns import run_in_turns
 from repro.settings.recipe import Recipe
 from repro.settings.request import Request, Workload
 
@@ -44,6 +46,10 @@ class Benchmark:
         # Judged on the whole schedule, so that what is timed is what a real run would do.
         self.compiled = not workload.inference and self.planner.compiles(self.whole_schedule)
         self.steps = workload.steps or (3 if self.planner.device == "cpu" else 100)
+        self.by_steps = workload.interleave == "steps"
+        if self.by_steps and (self.planner.device != "cpu" or self.planner.ranks > 1):
+            # A GPU's loader would work ahead during the others' turns, and seem to cost nothing.
+            raise InputError("--interleave steps needs --device cpu and one rank.")
         self.environment: dict[str, str] = {}
         self.canvases: set[Size] = set()
         if self.recipe.task == "fast":
@@ -72,9 +78,14 @@ class Benchmark:
 
     def run(self, names: Sequence[str], devices: int, repeats: int) -> list[Speed]:
         speeds = [Speed(name, devices) for name in names]
+        recipe = self.recipe.with_training(batch=self.per_device * devices)
+        timed = self._timed_steps(recipe)
         for repeat in range(repeats):
-            for speed in speeds:
-                self._time(speed, repeat)
+            timing = Timing(timed[-1] + 1, counts_flops=repeat == 0, waits_for_turn=self.by_steps)
+            specs = [self._spec(speed, repeat, timing) for speed in speeds]
+            outcomes = run_in_turns(specs) if self.by_steps else (run_all([s])[0] for s in specs)
+            for speed, spec, outcome in zip(speeds, specs, outcomes, strict=True):
+                self._add_repeat(speed, spec, outcome, timed)
                 rate = f"{speed.repeats[-1]:.3g} images/s"
                 messages.print(f"{speed.impl} on {devices}, repeat {repeat + 1}: {rate}")
         # The peak is the machine's, and a busy spell can only lower a probe of it.
@@ -88,8 +99,9 @@ class Benchmark:
         return [
             f"Recipe {self.planner.catalog.recipe_name}, {self.model} ({weights}), "
             f"{batch} a step of {self.images}; {self.environment['hardware']}.",
-            f"End to end, on the slowest rank. Median of {self.workload.repeats} interleaved "
-            f"repeats of {self.steps} steps, after {WARM_UP_STEPS} or more of warm-up. "
+            f"End to end, on the slowest rank. Median of {self.workload.repeats} "
+            f"repeats of {self.steps} steps, after {WARM_UP_STEPS} or more of warm-up, "
+            f"interleaved by {self.workload.interleave}. "
             f"Canvas shapes: {len(self.canvases)}{compiled}.",
         ]
 
@@ -103,14 +115,10 @@ class Benchmark:
             return False
         return variant != "compiled-ops" and (impl in IMPLEMENTATIONS or self.planner.ranks == 1)
 
-    def _time(self, speed: Speed, repeat: int) -> None:
-        """Add one repeat to `speed`. The first also counts FLOPs."""
-        batch = self.per_device * speed.devices
-        timed = self._timed_steps(self.recipe.with_training(batch=batch))
-        timing = Timing(steps=timed[-1] + 1, counts_flops=repeat == 0)
-        spec = self._spec(speed, repeat, timing)
-        [outcome] = run_all([spec])
-
+    def _add_repeat(self, speed: Speed, spec: RunSpec, outcome: Outcome, timed: list[int]) -> None:
+        """From the run's steps with the numbers `timed`."""
+        batch, timing = spec.recipe.train.batch, spec.timing
+        assert timing is not None
         log = read_log(spec.folder)[: timing.steps]
         seconds = sum(log[step]["seconds"] for step in timed)
         speed.repeats.append(batch * len(timed) / seconds)

@@ -18,6 +18,8 @@ from repro.runs.process import Process, finish, stopped_with_us
 from repro.runs.progress import progress_bar
 from repro.runs.slot import Slot
 
+type Progress = tuple[str, int, int]  # phase, done, total
+
 _WORKER = "repro.runs.worker"
 
 
@@ -32,24 +34,30 @@ def run_all(specs: Sequence[RunSpec]) -> list[Outcome]:
 def launch(specs: Sequence[RunSpec], slot: Slot | None = None) -> list[Outcome]:
     """Do the runs one after another in one process, or in one for each rank."""
     for spec in specs:
-        if spec.compiled and (obstacle := obstacle_to_compiling(spec.device)):
-            raise InputError(f"This machine cannot compile: {obstacle}. Add --compile off.")
-        store_spec(spec)
-        (spec.folder / OUTCOME).unlink(missing_ok=True)
+        prepare(spec)
     first = specs[0]
     # On a GPU, graphs and their memory would outlive a run.
     if slot and first.nproc == 1 and first.device == "cpu":
         return [_in_kept_worker(spec, slot) for spec in specs]
 
     slot = slot or Slot()
-    worker = _start_worker([str(spec.folder) for spec in specs], first.nproc, slot)
+    worker = start_worker([str(spec.folder) for spec in specs], first.nproc, slot)
     with slot.working(worker):
         _show_progress(worker, specs)
         finish(worker)
-    return [
-        read_outcome(spec.folder) or Outcome.of_dead_worker(worker.returncode, spec.folder)
-        for spec in specs
-    ]
+    return [outcome_of(spec, worker) for spec in specs]
+
+
+def prepare(spec: RunSpec) -> None:
+    if spec.compiled and (obstacle := obstacle_to_compiling(spec.device)):
+        raise InputError(f"This machine cannot compile: {obstacle}. Add --compile off.")
+    store_spec(spec)
+    (spec.folder / OUTCOME).unlink(missing_ok=True)
+
+
+def outcome_of(spec: RunSpec, worker: Process) -> Outcome:
+    """Once the worker has ended."""
+    return read_outcome(spec.folder) or Outcome.of_dead_worker(worker.returncode, spec.folder)
 
 
 def store_spec(spec: RunSpec) -> None:
@@ -94,7 +102,7 @@ def _in_kept_worker(spec: RunSpec, slot: Slot) -> Outcome:
     return outcome or Outcome.of_dead_worker(worker.returncode, spec.folder)
 
 
-def _start_worker(folders: list[str], ranks: int, slot: Slot) -> Process:
+def start_worker(folders: list[str], ranks: int, slot: Slot) -> Process:
     first = Path(folders[0])
     if ranks == 1:
         return slot.start([_WORKER, *folders], first)
@@ -115,10 +123,16 @@ def _tell_followers(folders: list[str]) -> int:
     return number
 
 
-def _show_progress(worker: Process, specs: Sequence[RunSpec]) -> None:
+def progress_of_run(worker: Process) -> Iterator[Progress]:
+    """The worker's reports, up to the end of the run that it is doing."""
     assert worker.stdout is not None
+    for line in itertools.takewhile(str.strip, worker.stdout):
+        phase, done, total = line.split("\t")
+        yield phase, int(done), int(total)
+
+
+def _show_progress(worker: Process, specs: Sequence[RunSpec]) -> None:
     with progress_bar(f"{specs[0].label}: starting") as show:
         for spec in specs:
-            for line in itertools.takewhile(str.strip, worker.stdout):
-                phase, done, total = line.split("\t")
-                show(f"{spec.label}: {phase}", int(done), int(total))
+            for phase, done, total in progress_of_run(worker):
+                show(f"{spec.label}: {phase}", done, total)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import traceback
 from contextlib import nullcontext
 from functools import cache, partial
@@ -31,6 +32,8 @@ from repro.user_code.reference import by_content, users_frames
 def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
     try:
         spec = _on_this_ranks_device(RunSpec.model_validate_json((folder / SPEC).read_bytes()))
+        if spec.timing and spec.timing.waits_for_turn:
+            show_progress = partial(_show_and_wait, show_progress)
         implementation_class, code = _load(spec.impl)
         if code != spec.code or (spec.user_code and _user_code(spec) != spec.user_code):
             raise InputError(
@@ -70,6 +73,12 @@ def perform(folder: Path, show_progress: ShowProgress) -> Outcome:
         traceback.print_exc()
         message = f"{type(error).__name__}: {error} (see {folder / WORKER_OUTPUT})"
         return Outcome(error=message, exit_status=1, lone_rank=_lone_rank())
+
+
+def _show_and_wait(show_progress: ShowProgress, phase: str, done: int, total: int) -> None:
+    """Progress is shown between two steps, while the clock does not count."""
+    show_progress(phase, done, total)
+    sys.stdin.readline()
 
 
 def _user_code(spec: RunSpec) -> tuple[str, ...]:

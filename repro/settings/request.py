@@ -147,7 +147,11 @@ class Workload:
     steps: Annotated[
         int | None, Option(min=1, help="Timed in each repeat. [default: 3; 100 on a GPU]")
     ] = None
-    repeats: Annotated[int, Option(min=1, help="The implementations take turns this often.")] = 3
+    repeats: Annotated[int, Option(min=1, help="Each implementation is timed this often.")] = 3
+    interleave: Annotated[
+        Literal["repeats", "steps"],
+        Option(help="steps is steadier, but keeps every implementation in memory at once."),
+    ] = "repeats"
     weights: Annotated[Path | None, Option(help="Time this trained model's weights.")] = None
 
 
