@@ -25,10 +25,13 @@ _STYLE: Any = {
     "axes.edgecolor": "0.8",
     "grid.color": "0.88",
     "legend.frameon": False,
+    "figure.autolayout": False,  # or a user's defaults would lay a figure out again
+    "figure.constrained_layout.use": False,
     "text.parse_math": False,  # a class may be called $a$
     "font.family": "DejaVu Sans",
     "pdf.fonttype": 42,  # TrueType. Publishers reject the default, Type 3
 }
+_DPI = 110
 _CHARACTERS_PER_INCH = 11  # of a heading
 
 
@@ -61,14 +64,13 @@ def cycled[Choice](choices: Sequence[Choice], number: int) -> Choice:
 
 
 def png_bytes(figure: Figure) -> bytes:
-    return _rendered(figure, format="png", dpi=110)
+    return _rendered(figure, format="png", dpi=_DPI)
 
 
 def save(figure: Figure, png: Path) -> None:
     """Writes the PNG, and a PDF beside it."""
     with atomic(png) as partial:
         partial.write_bytes(png_bytes(figure))
-    figure.set_layout_engine("none")  # laid out once
     with atomic(png.with_suffix(".pdf")) as partial:
         partial.write_bytes(_rendered(figure, format="pdf", metadata={"CreationDate": None}))
 
@@ -76,8 +78,17 @@ def save(figure: Figure, png: Path) -> None:
 def _rendered(figure: Figure, **how: Any) -> bytes:
     with styled(), catch_warnings():
         filterwarnings("ignore", "Glyph .* missing")  # the tables hold the name in full
+        _lay_out_once(figure)
         figure.savefig(content := io.BytesIO(), **how)
     return content.getvalue()
+
+
+def _lay_out_once(figure: Figure) -> None:
+    """While a figure has a layout engine, even the one named "none", saving draws it twice."""
+    if engine := figure.get_layout_engine():
+        figure.set_dpi(_DPI)
+        engine.execute(figure)
+        figure.set_layout_engine(None)
 
 
 def plain_log_axis(axes: Axes, which: Literal["x", "y"], base: int = 2) -> None:
