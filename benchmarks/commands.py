@@ -1,8 +1,9 @@
-"""Times every command: `python benchmarks/commands.py DATA_FOLDER ANNOTATION_FILE`.
+"""Times commands: `python benchmarks/commands.py DATA_FOLDER ANNOTATION_FILE [COMMAND...]`.
 
 The small inputs are generated scenes and the `smoke` profile. The large ones are the folder of
 photographs, and the annotation file with made-up results. Each time is that of one whole process,
-and memory is the peak of the largest process that it starts.
+and memory is the peak of the largest process that it starts. With no COMMAND, all are timed. Those
+that read a model need `train` before them.
 """
 
 import json
@@ -22,6 +23,17 @@ from repro.data.scenes import generated_scenes
 from repro.files import RESOURCES
 
 SMOKE, FEW = "--profile smoke", "--truth few.json --results"
+TENFOLD = (
+    f"{SMOKE} --data photos --out tenfold "
+    "--set input.train_images=160 --set input.val_images=40 --set train.steps=30"
+)
+PAFPN = "--recipe examples/pafpn.yaml"
+# What the Python interface is given to do, with the arguments below
+PROGRAMS = {
+    "api.evaluate": "api.evaluate(*sys.argv[1:])",
+    "api.Predictor": "api.Predictor(sys.argv[1])(sorted(Path().glob(sys.argv[2])))",
+    "api.train": "api.train(sys.argv[1], profile='smoke', settings=sys.argv[2:], out='api')",
+}
 COMMANDS = {
     "--help": ("", None),
     "score": ("few.json few-0.json", "many.json many-0.json"),
@@ -47,15 +59,18 @@ COMMANDS = {
     "predict": ("0.safetensors scenes/val2017/0001.jpg", "1.safetensors photos/val2017"),
     "weights export": ("0.safetensors 0.pth", "1.safetensors 1.pth"),
     "weights import": ("0.pth small.safetensors", "1.pth large.safetensors"),
-    "reproduce rpn": (SMOKE, None),
-    "reproduce detection": (SMOKE, None),
-    "reproduce rpn --rows pafpn": (f"{SMOKE} --recipe examples/pafpn.yaml", None),
+    "api.evaluate": ("0.safetensors", "1.safetensors photos"),
+    "api.Predictor": ("0.safetensors scenes/val2017/0001.jpg", "1.safetensors photos/val2017/*"),
+    "api.train": ("scenes", "photos input.train_images=160 input.val_images=40 train.steps=30"),
+    "reproduce rpn": (SMOKE, TENFOLD),
+    "reproduce detection": (SMOKE, TENFOLD),
+    "reproduce rpn --rows pafpn": (f"{SMOKE} {PAFPN}", f"{TENFOLD} {PAFPN}"),
     "reproduce detection --dry-run": (
         SMOKE,
         "--data photos --profile full --rows a,c,f --seeds 10",
     ),
     "ladder rpn": (f"{SMOKE} --rows a,c", None),
-    "status": ("outputs", None),
+    "status": ("outputs", "results/coco-mini"),
     "parity": (SMOKE, None),
     "throughput": (SMOKE, None),
     "report": ("results/throughput", "results/coco-mini"),
@@ -63,7 +78,11 @@ COMMANDS = {
 
 
 def measured(folder: Path, command: str, size: int) -> str:
-    arguments = [sys.executable, "-m", "repro", *command.split(), *COMMANDS[command][size].split()]
+    program = ["-m", "repro", *command.split()]
+    if command in PROGRAMS:
+        imports = "import sys; from pathlib import Path; from repro import api"
+        program = ["-c", f"{imports}; {PROGRAMS[command]}"]
+    arguments = [sys.executable, *program, *COMMANDS[command][size].split()]
     answer, messages = folder / "answer", folder / "messages"
     with answer.open("w") as stdout, messages.open("w") as stderr:
         began = time.perf_counter()
@@ -103,7 +122,10 @@ def main(folder: Path) -> None:
     writer = multiprocessing.Process(target=write_inputs, args=[folder])
     writer.start()
     writer.join()
-    for command, both in COMMANDS.items():
+    if writer.exitcode:
+        sys.exit("The inputs could not be written.")
+    for command in sys.argv[3:] or COMMANDS:
+        both = COMMANDS[command]
         times = [
             measured(folder, command, size) if both[size] is not None else "" for size in (0, 1)
         ]

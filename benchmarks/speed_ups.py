@@ -1,16 +1,18 @@
 """What each speed-up buys: `python benchmarks/speed_ups.py DATA_FOLDER`.
 
 One real image at the `full` profile goes through the network with each speed-up switched off in
-turn. The variants take turns, and each one's quickest time counts. Workers keep freed
-memory, and so does this.
+turn. Each such pass is set against the ordinary passes just before and after it, since a machine's
+pace drifts. Workers keep freed memory, and so does this.
 """
 
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
+from statistics import median
 from unittest.mock import patch
 
 import torch
@@ -24,7 +26,7 @@ from repro.backend.weights import first_weights
 from repro.data.plan import Plan
 from repro.engine.loader import Batches
 from repro.engine.predict import build_model
-from repro.kernels import convolution, pointwise
+from repro.kernels import convolution, pointwise, winograd
 from repro.model import backbone, roi_pooling, rpn
 from repro.model.detector import Batch, Detector
 from repro.model.rpn import AnchorSamples
@@ -32,7 +34,7 @@ from repro.runs.planner import Planner
 from repro.runs.process import keep_freed_memory
 from repro.settings.request import Request
 
-REPEATS = 3
+REPEATS = 5
 # The recipe, the row, and whether it is trained
 WORKLOADS = {
     "RPN training": ("paper", "1c", True),
@@ -64,22 +66,29 @@ def never(*_: object) -> bool:
     return False
 
 
-def switched_off() -> dict[str, list[AbstractContextManager[object]]]:
-    return {
+def every_cell(gradient: Tensor) -> Tensor:
+    return torch.ones(gradient[:, 0].numel(), dtype=torch.bool)
+
+
+def switched_off(row: str, training: bool) -> dict[str, list[AbstractContextManager[object]]]:
+    """The speed-ups that a workload uses. The first is a control, which shows the noise."""
+    switches = {
         "Nothing": [nullcontext()],
-        "The sparse route": [
-            patch.multiple(
-                Detector, _rpn_losses=dense_rpn_losses, _losses_of_lone_rpn=dense_lone_rpn
-            )
-        ],
         "Winograd": [patch.object(convolution, "_winograd_is_quicker", never)],
-        "BLAS for gradients": [
+        "BLAS with AVX2 alone": [
             patch.object(module, "has_only_avx2", never) for module in (convolution, pointwise)
         ],
         "Folded batch norm": [patch.object(backbone.FrozenNorm, "forward", unfolded_norm)],
-        "Sparse RoI pooling": [patch.object(roi_pooling, "eager_on_cpu", never)],
-        "Ranking with no full sort": [patch.object(rpn, "best_first", sorted_scores)],
     }
+    if training:
+        dense = {"_rpn_losses": dense_rpn_losses, "_losses_of_lone_rpn": dense_lone_rpn}
+        switches["The sparse route"] = [patch.multiple(Detector, **dense)]
+    if row == "joint":
+        switches["Sparse RoI pooling"] = [patch.object(roi_pooling, "eager_on_cpu", never)]
+        switches["Ranking with no full sort"] = [patch.object(rpn, "best_first", sorted_scores)]
+    if row == "joint" and training:
+        switches["Skipping tiles"] = [patch.object(winograd, "_nonzero_cells", every_cell)]
+    return switches
 
 
 def one_pass(recipe_name: str, row: str, training: bool, out: Path) -> Callable[[], None]:
@@ -106,25 +115,34 @@ def one_pass(recipe_name: str, row: str, training: bool, out: Path) -> Callable[
     return run
 
 
-def quickest_times(run: Callable[[], None]) -> dict[str, float]:
+def seconds(
+    run: Callable[[], None], switches: Sequence[AbstractContextManager[object]] = ()
+) -> float:
+    with ExitStack() as stack:
+        for switch in switches:
+            stack.enter_context(switch)
+        began = time.perf_counter()
+        run()
+        return time.perf_counter() - began
+
+
+def slowdowns(recipe_name: str, row: str, training: bool, out: Path) -> dict[str, list[float]]:
+    run = one_pass(recipe_name, row, training, out)
     run()
-    quickest: dict[str, float] = {}
+    ratios = defaultdict(list)
+    before = seconds(run)
     for _ in range(REPEATS):
-        for name, patches in switched_off().items():
-            with ExitStack() as switches:
-                for switch in patches:
-                    switches.enter_context(switch)
-                began = time.perf_counter()
-                run()
-                seconds = time.perf_counter() - began
-            quickest[name] = min(seconds, quickest.get(name, seconds))
-    return quickest
+        for name, switches in switched_off(row, training).items():
+            without = seconds(run, switches)
+            after = seconds(run)
+            ratios[name].append(2 * without / (before + after))
+            before = after
+    return ratios
 
 
 keep_freed_memory()
 with tempfile.TemporaryDirectory() as scratch:
     for title, workload in WORKLOADS.items():
-        times = quickest_times(one_pass(*workload, Path(scratch)))
-        print(f"{title}: {times['Nothing']:.2f} s")
-        for name, seconds in times.items():
-            print(f"  without {name}: {seconds / times['Nothing']:.2f} times as long")
+        print(f"{title}, times as long without:")
+        for name, ratios in slowdowns(*workload, Path(scratch)).items():
+            print(f"  {name}: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")

@@ -34,7 +34,7 @@ class Winograd(torch.autograd.Function):
         needs_x, needs_weight, needs_bias = context.needs_input_grad
         gradient = gradient.contiguous(memory_format=torch.channels_last)
         tiles = _tiles(x)
-        is_nonzero = F.pad(as_rows(gradient).norm(1, dim=1) != 0, (0, 1))[tiles]
+        is_nonzero = F.pad(_nonzero_cells(gradient), (0, 1))[tiles]
 
         of_x = of_weight = None
         if needs_x:
@@ -77,6 +77,11 @@ def _kernel_gradient(x: Tensor, gradient: Tensor, tiles: Tensor) -> Tensor:
         return x.new_zeros(gradient.shape[1], x.shape[1], 3, 3)
     taps = transforms.to_kernel(total.transpose(0, 1))
     return taps.unflatten(1, (3, 3)).permute(0, 3, 1, 2)
+
+
+def _nonzero_cells(gradient: Tensor) -> Tensor:
+    """[N * H * W] This norm is quicker than `any`, and no tiny value is lost in it."""
+    return as_rows(gradient).norm(1, dim=1) != 0
 
 
 def _tiles(x: Tensor) -> Tensor:
