@@ -3,7 +3,7 @@
 The small inputs are generated scenes and the `smoke` profile. The large ones are the folder of
 photographs, and the annotation file with made-up results. Each time is that of one whole process,
 and memory is the peak of the largest process that it starts. With no COMMAND, all are timed. Those
-that read a model need `train` before them.
+that read a model or a run need a command before them that trains.
 """
 
 import json
@@ -70,7 +70,7 @@ COMMANDS = {
         "--data photos --profile full --rows a,c,f --seeds 10",
     ),
     "ladder rpn": (f"{SMOKE} --rows a,c", None),
-    "status": ("outputs", "results/coco-mini"),
+    "status": ("outputs", "copies"),
     "parity": (SMOKE, None),
     "throughput": (SMOKE, None),
     "report": ("results/throughput", "results/coco-mini"),
@@ -78,6 +78,9 @@ COMMANDS = {
 
 
 def measured(folder: Path, command: str, size: int) -> str:
+    if command == "status" and size:
+        for copy in range(10):
+            shutil.copytree(folder / "outputs", folder / "copies" / str(copy))
     program = ["-m", "repro", *command.split()]
     if command in PROGRAMS:
         imports = "import sys; from pathlib import Path; from repro import api"
