@@ -1,27 +1,30 @@
-"""The Python interface: train, evaluate and predict, and the network's parts as plain modules."""
+"""The Python interface: train, evaluate and predict, and the network's parts as plain modules.
+
+PyTorch is imported only for the names that need it: `train` and `evaluate` leave it to a worker.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from repro.backend.checkpoint import State
-from repro.backend.interface import Implementation
-from repro.backend.source import Source
 from repro.backend.spec import RunSpec
-from repro.backend.step_log import Clock, StepLog
 from repro.data.plan import Plan
 from repro.data.split import ImageDetections
-from repro.engine.implementation import Ours
 from repro.errors import ReproError
 from repro.harness import single
-from repro.harness.predict import Predictor
 from repro.metrics.recall import Scores
-from repro.model.backbone import ResNet
-from repro.model.convolution import Conv
-from repro.model.fpn import FPN
-from repro.model.rpn import RPN
 from repro.settings.catalog import Catalog
 from repro.settings.recipe import Recipe
 from repro.settings.request import Request
+lazy from repro.backend.checkpoint import State
+lazy from repro.backend.interface import Implementation
+lazy from repro.backend.source import Source
+lazy from repro.backend.step_log import Clock, StepLog
+lazy from repro.engine.implementation import Ours
+lazy from repro.harness.predict import Predictor
+lazy from repro.model.backbone import ResNet
+lazy from repro.model.convolution import Conv
+lazy from repro.model.fpn import FPN
+lazy from repro.model.rpn import RPN
 
 __all__ = [
     "FPN",

@@ -80,3 +80,9 @@ def test_a_worker_refuses_a_spec_that_names_other_code(launched, tmp_path):
     with pytest.raises(InputError, match="no longer those that the command began with"):
         run_all([spec.but(code="edited")])
     assert not any(file.exists() for file in spec.outputs)
+
+
+def test_the_python_interface_imports_pytorch_only_for_a_name_that_needs_it():
+    is_imported = "print('torch' in sys.modules)"
+    script = f"import sys; from repro import api; {is_imported}; api.FPN; {is_imported}"
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"True"]
