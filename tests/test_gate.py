@@ -339,6 +339,7 @@ def test_a_reference_of_the_baseline_watches_the_baselines_code():
     assert "baselines/mmdetection/config.py" in only_of_baseline
 
 
+@pytest.mark.slow
 def test_against_a_revision_leaves_the_working_tree_alone(tmp_path):
     for folder in ("repro", "baselines", "configs"):
         shutil.copytree(

@@ -73,12 +73,6 @@ def test_interleaved_by_steps_one_works_at_a_time_and_a_failure_ends_all(command
     assert psutil.Process().children() == children
 
 
-def test_inference_can_be_interleaved_by_steps(command):
-    [speed] = command(SMOKE, "--interleave steps --inference --impl repro --repeats 1").json
-    assert speed["images_per_s"] > 0
-    assert speed["flops_per_image"] > 1e6
-
-
 def test_several_ranks_are_not_interleaved_by_steps(command):
     result = command(SMOKE, "--interleave steps --nproc 2")
     assert (result.status, "one rank" in result.err) == (2, True)
@@ -87,10 +81,10 @@ def test_several_ranks_are_not_interleaved_by_steps(command):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--task fast",
+        pytest.param("--task fast", marks=pytest.mark.slow),
         "--task faster --objects 50",
-        "--task rpn --inference",
-        "--task fast --inference",
+        pytest.param("--task rpn --inference", marks=pytest.mark.slow),
+        "--task fast --inference --interleave steps",
     ],
 )
 def test_every_task_and_mode(flags, command):
