@@ -90,6 +90,7 @@ def test_several_ranks_are_not_interleaved_by_steps(command):
 def test_every_task_and_mode(flags, command):
     speeds = command(SMOKE, "--repeats 1 --impl repro,mmdet-tuned", flags).json
     assert all(speed["images_per_s"] > 0 and speed["peak_memory_bytes"] > 1e8 for speed in speeds)
+    assert all(speed["flops_per_image"] > 1e6 for speed in speeds)
 
 
 @pytest.mark.parametrize("mode", ["", "--inference"])

@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from repro.kernels.pointwise import as_rows
+
 
 class _Bags(NamedTuple):
     """B bins that hold E cells in all."""
@@ -74,7 +76,7 @@ def roi_align(feature: Tensor, images: Tensor, boxes: Tensor, side: int) -> Tens
 
 def _reduce(feature: Tensor, bags: _Bags, weights: Tensor, reduction: str) -> Tensor:
     """[B, C] from the cells' `weights` [E]. An empty bin gives zeros."""
-    table = feature.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
+    table = as_rows(feature).contiguous()
     bin_count = len(bags.starts)
     if not len(bags.cells):
         # Zeros that depend on the map, because every rank's graph must reach every level.

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from repro.kernels.convolution import eager_on_cpu
+from repro.kernels.pointwise import as_rows
 
 
 class LazyMap(NamedTuple):
@@ -62,9 +63,8 @@ def whole(feature: Tensor) -> LazyMap:
 
 def take(feature: Tensor, cells: Tensor) -> Tensor:
     """[U, C] from `feature` [N, C, H, W], with no copy of it if it is channels-last."""
-    _, channels, height, width = feature.shape
-    table = feature.permute(0, 2, 3, 1).reshape(-1, channels)
-    return F.embedding(_cell_numbers(cells, height, width), table)
+    height, width = feature.shape[2:]
+    return F.embedding(_cell_numbers(cells, height, width), as_rows(feature))
 
 
 def parents(cells: Tensor) -> Tensor:
